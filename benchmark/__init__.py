@@ -1,0 +1,1 @@
+"""Data preparation, recipes, evaluation and reports. Run each module from the repository root with `python -m`."""

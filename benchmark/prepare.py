@@ -1,0 +1,194 @@
+"""Turn a public dataset into the columns that the six scripts read.
+
+    python -m benchmark.prepare tldr --out data/tldr
+
+writes OUT/sft/{train,validation}.jsonl (prompt, completion: for sft.py, the online scripts and evaluation) and
+OUT/preferences/{train,validation}.jsonl (prompt, chosen, rejected: for reward_model.py and dpo.py).
+"""
+
+import functools
+import json
+import os
+import random
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import datasets
+import tyro
+from transformers import AutoTokenizer
+
+Row = dict[str, Any]
+Converter = Callable[[Row], Row | None]
+
+TLDR_TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
+TLDR_POSTS = "vwxyzjn/summarize_from_feedback_tldr_3_filtered"
+# The rows of openai/summarize_from_feedback, which itself needs a loading script that `datasets` no longer runs.
+TLDR_COMPARISONS = "vwxyzjn/summarize_from_feedback_oai_preprocessing_1706381144"
+HH = "Anthropic/hh-rlhf"
+ULTRAFEEDBACK = "HuggingFaceH4/ultrafeedback_binarized"
+ASSISTANT = "\n\nAssistant:"
+SPLIT_NAMES = {"train": ("train_prefs", "train"), "validation": ("test_prefs", "validation", "test")}
+
+
+@dataclass
+class Args:
+    task: tyro.conf.Positional[Literal["tldr", "hh", "ultrafeedback"]]
+    """which dataset"""
+    out: Path
+    """the folder to write"""
+    data: str | None = None
+    """a folder of train and validation (or test) files to read instead of the hub; for tldr, it holds one such
+    folder named posts and one named comparisons"""
+    tokenizer: str = "EleutherAI/pythia-70m-deduped"
+    """counts the tokens of a TL;DR prompt (every Pythia has the same vocabulary)"""
+    max_prompt_length: int = 512
+    """TL;DR posts lose their last paragraphs until the prompt has at most this many tokens"""
+    max_train_rows: int | None = None
+    """keep a random sample of each train file"""
+    max_validation_rows: int | None = None
+    """keep a random sample of each validation file"""
+
+
+def tldr_prompt(subreddit: str, title: str, post: str, fits: Callable[[str], bool]) -> str:
+    """The N+ rule (arXiv 2403.17031): drop the post's last paragraph, or lacking one its last character, until the
+    whole prompt fits."""
+    while not fits(prompt := TLDR_TEMPLATE.format(subreddit=subreddit, title=title, post=post)):
+        if not post:
+            sys.exit(f"error: the prompt titled {title!r} exceeds --max_prompt_length even without its post")
+        post = post[: post.rfind("\n")]  # rfind's -1 is the one-character cut
+    return prompt
+
+
+def tldr_converters(args: Args) -> tuple[Converter, Converter]:
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+
+    def fits(prompt: str) -> bool:
+        return len(tokenizer.encode(prompt, verbose=False)) <= args.max_prompt_length
+
+    prompt = functools.cache(functools.partial(tldr_prompt, fits=fits))  # comparisons repeat their posts
+
+    def spaced(summary: str) -> str:
+        return " " + summary.removeprefix(" ")
+
+    def demonstration(row: Row) -> Row:
+        return {"prompt": prompt(row["subreddit"], row["title"], row["post"]), "completion": spaced(row["summary"])}
+
+    def comparison(row: Row) -> Row | None:
+        info, choice = row["info"], row["choice"]
+        if info.get("article"):  # CNN/DM news, which N+ keeps out of the TL;DR splits
+            return None
+        if choice not in (0, 1):
+            raise ValueError(f"choice is {choice!r}, not 0 or 1")
+        return {
+            "prompt": prompt(info["subreddit"], info["title"], info["post"]),
+            "chosen": spaced(row["summaries"][choice]["text"]),
+            "rejected": spaced(row["summaries"][1 - choice]["text"]),
+        }
+
+    return demonstration, comparison
+
+
+def hh_comparison(row: Row) -> Row | None:
+    """Cut at the last assistant marker that both transcripts share: some pairs part before their final turn."""
+    marker = os.path.commonprefix([row["chosen"], row["rejected"]]).rfind(ASSISTANT)
+    if marker < 0:
+        return None
+    cut = marker + len(ASSISTANT)
+    return {"prompt": row["chosen"][:cut], "chosen": row["chosen"][cut:], "rejected": row["rejected"][cut:]}
+
+
+def hh_demonstration(row: Row) -> Row | None:
+    history, marker, answer = row["chosen"].rpartition(ASSISTANT)
+    return {"prompt": history + marker, "completion": answer} if marker and answer.strip() else None
+
+
+def chat_comparison(row: Row) -> Row:
+    (*prompt, chosen), rejected = row["chosen"], row["rejected"][-1]
+    if chosen["role"] != "assistant" or rejected["role"] != "assistant":
+        raise ValueError("chosen and rejected must end with an assistant message")
+    return {"prompt": prompt, "chosen": [chosen], "rejected": [rejected]}
+
+
+def chat_demonstration(row: Row) -> Row:
+    pair = chat_comparison(row)
+    return {"prompt": pair["prompt"], "completion": pair["chosen"]}
+
+
+def convert(rows: Iterable[Row], converter: Converter, source: str) -> list[Row]:
+    converted = []
+    for index, row in enumerate(rows):
+        try:
+            converted.append(converter(row))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            sys.exit(f"error: row {index} of {source} is not in the public layout: {error!r}. Columns: {list(row)}")
+    if None in converted:
+        print(f"{source}: left out {converted.count(None)} rows (news articles, or no assistant's answer to cut at)")
+    return [row for row in converted if row]
+
+
+def prompt_key(row: Row) -> str:
+    return json.dumps(row["prompt"])
+
+
+def read_splits(source: str, converter: Converter) -> dict[str, list[Row]]:
+    """Train and validation rows, shuffled so that the first n of a file are a fair sample."""
+    try:
+        dataset = datasets.load_dataset(source)
+    except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:
+        sys.exit(f"error: cannot read {source} (--data takes a local copy): {error.__cause__ or error}")
+    splits = {}
+    for split, names in SPLIT_NAMES.items():
+        if name := next((name for name in names if name in dataset), None):
+            splits[split] = convert(dataset[name], converter, f"{source} ({name})")
+            random.Random(0).shuffle(splits[split])
+    if not splits.get("train"):
+        sys.exit(f"error: {source} has no usable train rows; its splits are {list(dataset)}")
+    if "validation" not in splits:
+        rows = splits["train"]
+        held_out = {prompt_key(row) for row in rows[: len(rows) // 20 + 1]}
+        print(f"{source}: no validation or test split, so {len(held_out)} prompts are held out")
+        splits["train"] = [row for row in rows if prompt_key(row) not in held_out]
+        splits["validation"] = [row for row in rows if prompt_key(row) in held_out]
+    return splits
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    """JSON lines, whole or absent."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    partial.replace(path)
+
+
+def main(args: Args) -> None:
+    limits = {"train": args.max_train_rows, "validation": args.max_validation_rows}
+    if any(limit is not None and limit < 1 for limit in limits.values()):
+        sys.exit("error: --max_train_rows and --max_validation_rows must be at least 1")
+    if args.data and not Path(args.data).is_dir():
+        sys.exit(f"error: --data {args.data} is not a folder")
+    if args.task == "tldr":
+        sources = [f"{args.data}/posts", f"{args.data}/comparisons"] if args.data else [TLDR_POSTS, TLDR_COMPARISONS]
+        if args.data and not all(map(os.path.isdir, sources)):
+            sys.exit(f"error: --data {args.data} must hold the folders posts and comparisons")
+        converters = tldr_converters(args)
+    elif args.task == "hh":
+        sources, converters = [args.data or HH] * 2, (hh_demonstration, hh_comparison)
+    else:
+        sources, converters = [args.data or ULTRAFEEDBACK] * 2, (chat_demonstration, chat_comparison)
+
+    datasets.disable_progress_bars()
+    for name, source, converter in zip(("sft", "preferences"), sources, converters, strict=True):
+        for split, rows in read_splits(source, converter).items():
+            if (args.task, name) == ("hh", "sft"):  # one answer per prompt, as in the DPO authors' code
+                rows = list({prompt_key(row): row for row in rows}.values())
+            path, kept = args.out / name / f"{split}.jsonl", rows[: limits[split]]
+            write_rows(path, kept)
+            print(f"{path}: {len(kept)} of {len(rows)} rows")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args, description=__doc__))
