@@ -1,0 +1,9 @@
+# Gradients and optimizer states are sharded. Batch sizes and clipping come from the script's flags.
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 2
+  deepspeed_multinode_launcher: standard
+compute_environment: LOCAL_MACHINE
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

@@ -1,0 +1,978 @@
+"""A Bradley–Terry reward model (Stiennon et al. 2020, arXiv 2009.01325).
+
+    loss = mean over pairs of −log σ(r(chosen) − r(rejected)) + c·(r(chosen) + r(rejected))²
+
+r is a linear head on the hidden state at EOS. After training, the mean score of a reference set is stored as
+`config.reward_offset`, which the online scripts subtract. Defaults: Huang et al., arXiv 2403.17031.
+
+    accelerate launch reward_model.py --model_name_or_path runs/sft --dataset_name trl-lib/tldr-preference
+"""
+
+import csv
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import math
+import operator
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import accelerate
+import datasets
+import fsspec
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
+from accelerate.state import AcceleratorState
+from datasets import Dataset
+from huggingface_hub import HfApi
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+    GradientCheckpointingLayer,
+)
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+Model = Any  # a transformers model, or an engine's wrapper around one
+Text = str | list[dict]  # plain text, or chat messages
+MAX_ROW_CHARACTERS = 1_000_000
+
+
+# ---- Arguments -------------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Args:
+    model_name_or_path: str
+    """hub id or folder of the model to start from, usually the SFT model"""
+    dataset_name: str
+    """hub id, folder or file (jsonl, json, csv, tsv, parquet) with (prompt +) chosen + rejected"""
+    output_dir: Path = Path("runs/reward_model")
+    """where the model, metrics and checkpoints go"""
+    model_revision: str | None = None
+    """the model's branch, tag or commit on the hub"""
+    dataset_config: str | None = None
+    """the dataset's configuration on the hub"""
+    dataset_train_split: str = "train"
+    """the split to train on; a single file is used whole"""
+    eval_dataset_name: str | None = None
+    """evaluation data, if it is not a split of --dataset_name"""
+    dataset_eval_split: str | None = None
+    """the split to evaluate on ("validation" for --eval_dataset_name); with neither flag, no evaluation"""
+    max_eval_samples: int | None = None
+    """evaluate on the first rows only"""
+    max_prompt_length: int = 512
+    """a longer prompt loses its start"""
+    max_length: int = 638
+    """tokens in a prompt and one response; the prompt is shortened first"""
+    num_train_epochs: float = 1.0
+    """passes over the data"""
+    max_steps: int | None = None
+    """the number of updates; overrides --num_train_epochs"""
+
+    # The algorithm
+    center_rewards_coefficient: float = 0.0
+    """c, the penalty that keeps scores near 0"""
+    reference_dataset_name: str | None = None
+    """prompt + completion rows (the SFT data) whose mean score becomes 0; without it, scores are not shifted"""
+
+    # Optimization
+    per_device_train_batch_size: int = 1
+    """pairs in one forward pass"""
+    gradient_accumulation_steps: int = 8
+    """forward passes per process in one optimizer step"""
+    learning_rate: float = 3e-6
+    """AdamW's peak learning rate"""
+    lr_scheduler_type: Literal["linear", "cosine", "constant"] = "cosine"
+    """the learning rate's course after the warm-up"""
+    warmup_steps: int = 0
+    """updates in which the learning rate rises from 0"""
+    weight_decay: float = 0.01
+    """AdamW's weight decay, on all weights"""
+    adam_epsilon: float = 1e-5
+    """AdamW's epsilon"""
+    max_grad_norm: float = 0.0
+    """clip the gradient to this norm; 0 does not clip"""
+    seed: int = 1
+    """fixes the data order, new weights and samples"""
+    gradient_checkpointing: bool = False
+    """recompute each layer in the backward pass, to save memory"""
+    lora_r: int = 0
+    """rank of LoRA adapters on all linear layers; 0 trains all weights"""
+    lora_alpha: int = 32
+    """adapters are scaled by lora_alpha / lora_r"""
+    load_in_4bit: bool = False
+    """hold frozen weights in NF4 (QLoRA); needs --lora_r"""
+
+    # Logging and checkpoints
+    eval_steps: int = 0
+    """updates between evaluations; 0 evaluates at the start and the end only"""
+    save_steps: int = 0
+    """updates between checkpoints; 0 writes none"""
+    save_total_limit: int = 2
+    """how many checkpoints to keep; 0 keeps all"""
+    resume: bool = False
+    """continue from the newest checkpoint in --output_dir, or start afresh if there is none"""
+    report_to: Literal["none", "wandb"] = "none"
+    """also log to wandb, in the project that WANDB_PROJECT names"""
+    run_name: str | None = None
+    """the run's name on wandb (default: the output folder's)"""
+    push_to_hub: bool = False
+    """upload the final model to a private repository on the hub"""
+    hub_model_id: str | None = None
+    """that repository's name (default: the output folder's)"""
+    world_size: int | None = None
+    """refuse a launch with another number of processes"""
+
+    # Derived sizes
+    num_rows: int = field(init=False)
+    local_mini_batch_size: int = field(init=False)
+    local_batch_size: int = field(init=False)
+    batch_size: int = field(init=False)
+    num_updates: int = field(init=False)
+
+    def derive_sizes(self, world_size: int, num_rows: int) -> None:
+        self.world_size, self.num_rows = world_size, num_rows
+        self.local_mini_batch_size = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        self.local_batch_size = self.local_mini_batch_size
+        self.batch_size = self.local_batch_size * world_size
+        self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * math.ceil(num_rows / self.batch_size))
+
+    def __post_init__(self) -> None:
+        require(self.max_length > 1, "--max_length must leave room for a prompt and a response")
+
+
+POSITIVE = """per_device_train_batch_size gradient_accumulation_steps max_prompt_length max_eval_samples
+    max_length num_train_epochs max_steps""".split()
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        sys.exit(f"error: {message}")
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    """Turn a library's exception into one line that names the flag or file behind it."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        sys.exit(f"error: {culprit}: {' '.join(str(cause or error).split())[:500] or repr(error)}")
+
+
+def say(message: str) -> None:
+    if PartialState().is_main_process:
+        tqdm.write(message, file=sys.stderr if message.startswith("warning") else sys.stdout)
+
+
+def start(args: Args) -> Accelerator:
+    """Refuse what cannot work, then join the other processes."""
+    for name, value in vars(args).items():
+        if isinstance(value, int | float) and not name.startswith("missing_eos"):
+            require(0 <= value < math.inf, f"--{name} must be finite and not negative, but is {value}")
+            require(value or name not in POSITIVE, f"--{name} must be above 0")
+    require(args.lora_r or not args.load_in_4bit, "--load_in_4bit trains adapters only: add --lora_r")
+    require(os.getenv("ACCELERATE_USE_FSDP") != "true", "FSDP is not supported: launch with DDP or DeepSpeed")
+    extras = {"peft": args.lora_r, "bitsandbytes": args.load_in_4bit, "wandb": args.report_to == "wandb"}
+    extras |= {"vllm": vars(args).get("use_vllm"), "deepspeed": os.getenv("ACCELERATE_USE_DEEPSPEED") == "true"}
+    for package, wanted in extras.items():
+        require(not wanted or importlib.util.find_spec(package), f"this run needs {package}: pip install {package}")
+    used = any(not path.name.endswith(".partial") for path in args.output_dir.glob("*")) or args.output_dir.is_file()
+    resumable = args.resume and (args.output_dir / "args.json").exists()
+    require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, or --resume its run")
+
+    os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules
+    accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=2))])
+    processes = accelerator.num_processes
+    require(args.world_size in (None, processes), f"--world_size is {args.world_size}, but {processes} launched")
+    require(not (args.load_in_4bit and zero_stage() == 3), "--load_in_4bit does not work with ZeRO-3")
+    if plugin := accelerator.state.deepspeed_plugin:
+        plugin.deepspeed_config.update(
+            train_batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * processes,
+            train_micro_batch_size_per_gpu=args.per_device_train_batch_size,
+            gradient_accumulation_steps=args.gradient_accumulation_steps,
+            gradient_clipping=args.max_grad_norm,
+            data_types={"grad_accum_dtype": "fp32"},
+        )
+    return accelerator
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Row:
+    """A prompt and its responses, as token ids."""
+
+    prompt: list[int]
+    responses: list[list[int]]
+    extras: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False
+    number: int = 0  # its place in the dataset, from 1
+    weight: float = 1.0  # 0 for a row that only fills up a batch
+
+    def __len__(self) -> int:
+        return len(self.prompt) + sum(map(len, self.responses))
+
+
+class Encoder:
+    """A model's tokenizer, with the ids that end a response and the length of its context."""
+
+    def __init__(self, flag: str, name: str, revision: str | None = None) -> None:
+        with blame(f"{flag} {name}"):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
+        self.context = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        self.bos = [i for i in self.tokenizer("a").input_ids[:1] if i == self.tokenizer.bos_token_id]
+        stops = [self.tokenizer.eos_token_id]
+        with suppress(OSError):  # there need not be a generation config
+            stops += np.ravel(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id or []).tolist()
+        if self.tokenizer.chat_template:  # the marker that ends a turn is not always a declared EOS
+            chat = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}])
+            special = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+            stops += [i for i in self.encode(chat.rpartition("ANSWER")[2]) if i in special][:1]
+        self.stop_ids = [i for i in dict.fromkeys(stops) if i is not None]
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def render(self, messages: list[dict], **options: bool) -> str:
+        if not all(isinstance(m, dict) and m.get("role") and "content" in m for m in messages):
+            raise ValueError("messages need `role` and `content` keys (rename ShareGPT's `from` and `value`)")
+        if any(isinstance(m["content"], list) for m in messages):
+            raise ValueError("a message's `content` must be text: image inputs are not supported")
+        if not self.tokenizer.chat_template:
+            raise ValueError("chat messages need a tokenizer with a chat template: use a chat model, or plain text")
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def prompt(self, prompt: Text) -> list[int]:
+        if isinstance(prompt, list):
+            return self.encode(self.render(prompt, add_generation_prompt=True))  # a template writes its own BOS
+        ids = self.encode(prompt)
+        return ids if ids[:1] == self.bos else self.bos + ids
+
+    def continuation(self, text: str) -> list[int]:
+        """Encode text that follows other text. A newline goes first, or SentencePiece would add a space."""
+        newline, ids = self.encode("\n"), self.encode("\n" + text)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self.encode(text)
+
+    def with_eos(self, ids: list[int]) -> list[int]:
+        """Make `ids` end in one stop id. Templates often write a newline after it."""
+        stops = [i for i, token in enumerate(ids) if token in self.stop_ids]
+        if stops and not self.tokenizer.decode(ids[stops[-1] :], skip_special_tokens=True).strip():
+            return ids[: stops[-1] + 1]
+        return ids if stops[-1:] == [len(ids) - 1] else ids + self.stop_ids[:1]
+
+    def keep_end(self, ids: list[int], length: int) -> list[int]:
+        """Cut from the left, sparing a BOS."""
+        bos = ids[:1] if ids[0] == self.tokenizer.bos_token_id and length > 1 else []
+        return ids if len(ids) <= length else bos + ids[len(bos) - length :]
+
+
+def read_file(path: Path, version: object) -> Iterator[dict[str, str]]:
+    """Yield each row as JSON. Arrow's readers would turn text such as "007" or "2024-01-01" into other types."""
+    with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig", newline="") as file:
+        first = next((line for line in file if line.strip()), "")
+        lines = itertools.chain([first], file)
+        if path.name.lower().removesuffix(".gz").endswith("sv"):
+            csv.field_size_limit(2**31 - 1)
+            reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), strict=True)
+            table = (cells for cells in reader if "".join(cells).strip())
+            header = next(table, [])
+            if len(names := [name.strip().lower() for name in header if name.strip()]) > len(set(names)):
+                raise ValueError(f"the header names a column twice: {header}")
+            for cells in table:
+                if any(cells[len(header) :]):
+                    raise ValueError(f"line {reader.line_num} has more cells than the header (first line) {header}")
+                yield {"json": json.dumps(dict(itertools.zip_longest(header, cells[: len(header)])))}
+        elif first.lstrip().startswith("["):
+            yield from ({"json": json.dumps(row)} for row in json.loads("".join(lines)))
+        else:
+            yield from ({"json": line} for line in lines if line.strip())
+
+
+def load_rows(name: str, config: str | None, split: str) -> Dataset:
+    path = next(iter(sorted(Path(name).glob(f"{split}.*"))), Path(name))  # a folder may hold one file per split
+    if not path.is_file():
+        if re.search(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", name):
+            raise FileNotFoundError("no such file")
+        return datasets.load_dataset(name, config, split=split)
+    if path.suffix == ".parquet":
+        return Dataset.from_parquet(str(path))
+    source = {"path": path.resolve(), "version": (path.stat().st_mtime_ns, path.stat().st_size)}  # the cache's key
+    if not any(read_file(**source)):  # type: ignore[arg-type]
+        raise ValueError("the file has no rows")
+    return Dataset.from_generator(read_file, gen_kwargs=source)
+
+
+def tokenize_record(record: dict, index: int, tokenize: Callable[[dict], Row | str]) -> dict:
+    """Tidy a record's column names and tokenize it. `tokenize` returns a Row, or the reason to skip it."""
+    try:
+        if len(str(record)) > MAX_ROW_CHARACTERS:
+            row: Row | str = f"over {MAX_ROW_CHARACTERS:,} characters"
+        else:
+            record = json.loads(record["json"]) if list(record) == ["json"] else record
+            record = {name.strip().lower(): value for name, value in record.items()}
+            if record.get("image") or record.get("images"):
+                raise ValueError("image inputs are not supported")
+            row = tokenize(record)
+    except KeyError as column:
+        raise ValueError(f"row {index + 1} has no column {column}, only {list(record)}: rename or add it") from None
+    except Exception as error:
+        raise ValueError(f"row {index + 1}: {error}") from None
+    skipped, row = (row, Row([], [])) if isinstance(row, str) else ("", row)
+    length = len(row.prompt) + max(map(len, row.responses), default=0)
+    extras = json.dumps(row.extras, default=str)
+    return vars(row) | {"number": index + 1, "extras": extras, "skipped": skipped, "length": length}
+
+
+def load_data(flag: str, name: str, config: str | None, split: str, tokenize: Any, limit: int | None = None) -> Dataset:
+    """Tokenize on the main process into a memory-mapped cache, which the other processes then find."""
+    ids = datasets.List(datasets.Value("int32"))
+    types = dict(extras="string", truncated="bool", number="int64", weight="float32", skipped="string", length="int32")
+    features = {"prompt": ids, "responses": datasets.List(ids)} | {k: datasets.Value(v) for k, v in types.items()}
+    with blame(f"{flag} {name}"), PartialState().main_process_first():
+        data = load_rows(name, config, split)
+        data = data.take(limit) if limit and limit < len(data) else data
+        data = data.map(
+            partial(tokenize_record, tokenize=tokenize),
+            with_indices=True,
+            remove_columns=data.column_names,
+            features=datasets.Features(features),
+            num_proc=min(os.cpu_count() or 1, len(data) // 20_000) or None,
+        )
+    table = data.select_columns(["skipped", "truncated", "length"]).to_pandas()
+    kept, skipped = table[table.skipped == ""], table.skipped[table.skipped != ""].value_counts()
+    reasons = ", ".join(f"{count} ({reason})" for reason, count in skipped.items()) or "none"
+    require(len(kept), f"{flag} {name}: no usable row; skipped: {reasons}")
+    lengths = f"tokens: mean {kept.length.mean():.0f}, max {kept.length.max()}"
+    say(f"{name}: {len(kept)} rows; skipped: {reasons}; truncated: {kept.truncated.sum()}; {lengths}")
+    return data.select(kept.index.to_numpy())
+
+
+def load_splits(args: Args, tokenize: Callable[[dict], Row | str]) -> tuple[Dataset, Dataset | None]:
+    train = load_data("--dataset_name", args.dataset_name, args.dataset_config, args.dataset_train_split, tokenize)
+    if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
+        say("no evaluation data (see --eval_dataset_name and --dataset_eval_split)")
+        return train, None
+    name, split = args.eval_dataset_name or args.dataset_name, args.dataset_eval_split or "validation"
+    config = args.dataset_config if name == args.dataset_name else None
+    return train, load_data("--eval_dataset_name", name, config, split, tokenize, args.max_eval_samples)
+
+
+def longest(*splits: Dataset | None) -> int:
+    return max(int(np.max(data.with_format("numpy")["length"][:])) for data in splits if data)
+
+
+def as_text(cell: Any) -> Text:
+    if isinstance(cell, dict):
+        raise ValueError("a cell must hold text or a list of messages")
+    return cell if isinstance(cell, list) and cell else "" if cell in (None, []) else str(cell)
+
+
+def as_chat(text: Text, role: str) -> list[dict]:
+    return text if isinstance(text, list) else [{"role": role, "content": text}] if text else []
+
+
+def split_pair(record: dict) -> tuple[Text, Text, Text]:
+    """Return prompt, chosen and rejected. Whole transcripts part after the last assistant marker that both share."""
+    prompt, chosen, rejected = as_text(record.get("prompt")), as_text(record["chosen"]), as_text(record["rejected"])
+    if any(isinstance(text, list) for text in (prompt, chosen, rejected)):
+        chosen, rejected = as_chat(chosen, "assistant"), as_chat(rejected, "assistant")
+        whole = chosen[:1] == rejected[:1] and len(chosen) > 1  # as in UltraFeedback, whose `prompt` is a copy
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, chosen[:-1], rejected[:-1]))))
+        return ([] if whole else as_chat(prompt, "user")) + chosen[:shared], chosen[shared:], rejected[shared:]
+    if "prompt" in record:
+        return prompt, chosen, rejected
+    common, marker = os.path.commonprefix([str(chosen), str(rejected)]), "\n\nAssistant:"
+    cut = common.rfind(marker) + len(marker) if marker in common else max(common.rfind(" "), 0)
+    return chosen[:cut], chosen[cut:], rejected[cut:]
+
+
+def is_empty(answer: Text) -> bool:
+    return not (answer if isinstance(answer, str) else "".join(str(m.get("content", m) or "") for m in answer)).strip()
+
+
+def encode_answer(encoder: Encoder, prompt: Text, answer: Text) -> list[int]:
+    """The ids that follow `encoder.prompt(prompt)`, so that training sees the prompt as generation will."""
+    if isinstance(prompt, list):
+        opening = encoder.render(prompt, add_generation_prompt=True)
+        whole = encoder.render(prompt + as_chat(answer, "assistant"))
+        if not whole.startswith(opening):
+            raise ValueError("the chat template's generation prompt is no prefix of the whole chat: use plain text")
+        answer = whole[len(opening) :]
+    return encoder.with_eos(encoder.continuation(str(answer)))
+
+
+def fit(encoder: Encoder, row: Row, max_prompt_length: int, max_length: int) -> Row:
+    """Shorten the prompt from its start. Only a response that cannot fit at all loses its end, and so its EOS."""
+    max_length = min(max_length, encoder.context)
+    room = max_length - max(map(len, row.responses))
+    prompt = encoder.keep_end(row.prompt, min(max_prompt_length, room if room > 0 else max_length // 2))
+    fitted = replace(row, prompt=prompt, responses=[ids[: max_length - len(prompt)] for ids in row.responses])
+    return replace(fitted, truncated=len(fitted) < len(row))
+
+
+def tokenize_pair(record: dict, encoder: Encoder, max_prompt_length: int, max_length: int) -> Row | str:
+    prompt, *answers = split_pair(record)
+    if any(map(is_empty, answers)):
+        return "an empty answer"
+    if not prompt or not (prompt_ids := encoder.prompt(prompt)):
+        return "an empty prompt"
+    row = Row(prompt_ids, [encode_answer(encoder, prompt, answer) for answer in answers])
+    row = fit(encoder, row, max_prompt_length, max_length)
+    return "two equal answers" if row.responses[0] == row.responses[1] else row
+
+
+def tokenize_reference(record: dict, encoder: Encoder, max_prompt_length: int, max_length: int) -> Row | str:
+    if "chosen" in record:
+        prompt, answer, _ = split_pair(record)
+    else:
+        prompt, answer = as_text(record["prompt"]), as_text(record["completion"])
+    prompt = as_chat(prompt, "user") if isinstance(answer, list) else prompt
+    if not prompt or is_empty(answer):
+        return "an empty prompt or answer"
+    row = Row(encoder.prompt(prompt), [encode_answer(encoder, prompt, answer)])
+    return fit(encoder, row, max_prompt_length, max_length)
+
+
+def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
+    rows = data.__getitems__([int(i) for i in indices])
+    return [Row(r["prompt"], r["responses"], json.loads(r["extras"]), number=r["number"]) for r in rows]
+
+
+@functools.lru_cache(maxsize=2)
+def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def batch_at(args: Args, data: Dataset, step: int) -> list[Row]:
+    """The global batch of an update depends on the seed and the step alone."""
+    epoch, batch = divmod(step - 1, math.ceil(len(data) / args.batch_size))
+    return fetch(data, shuffled(len(data), args.seed, epoch)[batch * args.batch_size :][: args.batch_size])
+
+
+def deal(rows: list[Row], size: int, total: int = 0) -> list[list[Row]]:
+    """Sort a global batch by length, cut it into micro-batches of `size` and return this process's share.
+
+    Rows of weight 0 fill it up to `total` and to whole rounds, so that all processes make the same calls.
+    """
+    state, rows = PartialState(), sorted(rows, key=len, reverse=True)
+    stride = size * state.num_processes
+    rows += [replace(rows[-1], weight=0.0) for _ in range(max(total - len(rows), -len(rows) % stride))]
+    return [rows[i : i + size] for i in range(size * state.process_index, len(rows), stride)]
+
+
+def in_order(args: Args, data: Dataset, title: str) -> Iterator[list[Row]]:
+    """This process's micro-batches for one pass over the data."""
+    order, size = np.argsort(data.with_format("numpy")["length"][:], kind="stable"), args.batch_size
+    for i in tqdm(range(0, len(data), size), title, leave=False, disable=not PartialState().is_main_process):
+        yield from deal(fetch(data, order[i : i + size]), args.per_device_train_batch_size)
+
+
+# ---- Models and the forward pass -------------------------------------------------------------------------------------
+
+
+def tensor(values: Any) -> Tensor:
+    return torch.as_tensor(values).to(PartialState().device, non_blocking=True)
+
+
+def global_sum(values: Tensor) -> Tensor:
+    return cast(Tensor, accelerate.utils.reduce(values, "sum"))
+
+
+def zero_stage() -> int | None:
+    plugin = AcceleratorState().deepspeed_plugin
+    return plugin.zero_stage if plugin else None
+
+
+def compute_dtype() -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(AcceleratorState().mixed_precision, torch.float32)
+
+
+def gathered(parameters: Iterable[Tensor], **options: int) -> AbstractContextManager:
+    """Inside this context, parameters that ZeRO-3 has sharded are whole."""
+    if zero_stage() != 3:
+        return nullcontext()
+    return importlib.import_module("deepspeed").zero.GatheredParameters(list(parameters), **options)
+
+
+def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = False, **options: Any) -> Model:
+    """Weights that train are fp32, whatever the checkpoint holds. Dropout stays off: nothing calls `.train()`."""
+    options["revision"] = args.model_revision if name == args.model_name_or_path else None
+    options["dtype"] = torch.float32 if train and not args.lora_r else compute_dtype()
+    if args.load_in_4bit:
+        options["device_map"] = {"": PartialState().device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
+        )
+    with blame(name):
+        model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
+    model.untrained = sorted(info["missing_keys"])
+    allowed = [[], ["score.weight"]] if new_head else [[]]
+    require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
+    return model.eval().requires_grad_(train)
+
+
+def make_trainable(args: Args, model: Model) -> Model:
+    if args.lora_r:
+        import peft
+
+        torch.manual_seed(args.seed)
+        lora = peft.LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules="all-linear")
+        peft.inject_adapter_in_model(lora, model.base_model)
+        for name, parameter in model.eval().named_parameters():
+            parameter.requires_grad_("lora_" in name or name.startswith("score."))
+            if parameter.requires_grad and zero_stage() is None:  # DeepSpeed keeps fp32 copies of its own
+                parameter.data = parameter.data.float()
+    if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    return model
+
+
+def whole(parameter: Any) -> Tensor:
+    """A parameter in fp32, however it is sharded or quantized."""
+    if zero_stage() and parameter.requires_grad:
+        return importlib.import_module("deepspeed.utils").safe_get_full_fp32_param(parameter)
+    if state := getattr(parameter, "quant_state", None):
+        return importlib.import_module("bitsandbytes.functional").dequantize_4bit(parameter.data, state).float()
+    with gathered([parameter]):
+        return parameter.detach().to(torch.float32, copy=zero_stage() == 3)
+
+
+def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the plain model, one at a time, with adapters merged in. Every process must take part."""
+    for name, parameter in model.named_parameters():
+        if "lora_" not in name:
+            weight = whole(parameter)
+            if name.endswith(".base_layer.weight"):
+                layer = model.get_submodule(name.removesuffix(".base_layer.weight"))
+                delta = whole(layer.lora_B.default.weight) @ whole(layer.lora_A.default.weight)
+                weight = weight + (delta.T if layer.fan_in_fan_out else delta) * layer.scaling["default"]
+            yield name.replace(".base_layer", ""), weight
+
+
+@dataclass
+class Packed:
+    inputs: dict[str, Any]  # for the backbone: [rows, length]
+    real: Tensor  # [rows, length]: False at padding
+    index: Tensor  # [responses, 1 + width]: flat positions of the prompt's last token, then of the response's tokens
+    lengths: Tensor  # [responses]
+    slots: Tensor  # [tokens]: where the response tokens lie in a flat [responses, width]
+
+
+def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, -math.inf).to(dtype)[:, None]  # [rows, 1, queries, keys]
+
+
+def pack(model: Model, rows: list[Row], width: int = 0) -> Packed:
+    """Lay rows out as [prompt, response 1, response 2, ..., padding], so that a prompt runs once for all responses.
+
+    Each response sees the prompt and itself, and its positions follow the prompt's (Wang and Hegde, arXiv 2410.20305).
+    One response per row needs no mask, as causal attention never sees right padding: that is the plain path.
+    """
+    if not model.share_prompts:
+        rows = [Row(row.prompt, [response]) for row in rows for response in row.responses]
+    lengths = np.array([len(response) for row in rows for response in row.responses])
+    width, length = max(width, lengths.max()), max(map(len, rows))
+    ids, positions, owners = np.zeros((3, len(rows), length), np.int64)  # owner: 0 padding, 1 prompt, 2... responses
+    index = np.zeros((len(lengths), 1 + width), np.int64)
+    for i, row in enumerate(rows):
+        start = end = len(row.prompt)
+        ids[i, :end], positions[i, :end], owners[i, :end] = row.prompt, np.arange(end), 1
+        for j, response in enumerate(row.responses):
+            span = np.arange(end, end + len(response))
+            ids[i, span], positions[i, span], owners[i, span] = response, span - end + start, 2 + j
+            index[i * len(row.responses) + j, : 1 + len(span)] = i * length + np.append(start - 1, span)
+            end += len(response)
+    inputs, owner = {"input_ids": tensor(ids), "use_cache": False}, tensor(owners)
+    if len(lengths) > len(rows):
+        visible = ((owner[:, None] == 1) | (owner[:, None] == owner[:, :, None])).tril()
+        inputs |= {"position_ids": tensor(positions), "attention_mask": attention_bias(visible, model.dtype)}
+    slots = np.flatnonzero(np.arange(width) < lengths[:, None])
+    return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots))
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    tolerance = 1e-4 if theirs.dtype == torch.float32 else 5e-2
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+def attention_window(model: Model) -> float:
+    """How far back every layer sees: 0 if some layer is a convolution or a recurrence, which ignore masks."""
+    layers = DynamicCache(config=model.config).layers
+    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
+        return 0
+    windows = [getattr(layer, "sliding_window", math.inf) for layer in layers]
+    return min([*windows, getattr(model.config, "window_size", math.inf)])
+
+
+@torch.no_grad()
+def check_sharing(name: str, model: Model, length: int, k: int, response_length: int) -> None:
+    """Share prompts only if the last of k responses comes out as it does alone, at the run's greatest length."""
+    model.share_prompts = k > 1 and attention_window(model) >= length
+    if model.share_prompts:
+        rng, size = np.random.default_rng(0), min(response_length, length - 1)
+        vocabulary = model.config.get_text_config().vocab_size
+        row = Row(
+            rng.integers(vocabulary, size=length - size).tolist(), rng.integers(vocabulary, size=(k, size)).tolist()
+        )
+        alone = model.base_model(tensor([row.prompt + row.responses[-1]]), use_cache=False).last_hidden_state
+        try:
+            shared = model.base_model(**pack(model, [row]).inputs).last_hidden_state
+            model.share_prompts = agree(shared[0, -size:], alone[0, -size:])
+        except (RuntimeError, TypeError, ValueError):  # it takes no 4D mask
+            model.share_prompts = False
+    if k > 1:
+        say(f"{name}: " + ("fast path (shared prompts)" if model.share_prompts else "plain path (one response a row)"))
+
+
+class Scorer(nn.Module):
+    """A backbone with a scalar head. The offset makes the reference responses average 0."""
+
+    def __init__(self, model: Model, width: int = 0) -> None:
+        super().__init__()
+        self.model, self.width = model, width
+
+    def forward(self, rows: list[Row]) -> tuple[Tensor, Tensor]:
+        """The output at each response's last token, [responses], and before each of its tokens, [responses, width]."""
+        packed = pack(self.model, rows, self.width)
+        packed.inputs["input_ids"].clamp_(max=self.model.config.get_text_config().vocab_size - 1)  # spare ids
+        hidden = self.model.base_model(**packed.inputs).last_hidden_state.flatten(0, 1)[packed.index]
+        outputs = self.model.score(hidden)[..., 0].float() - getattr(self.model.config, "reward_offset", 0.0)
+        return outputs.gather(1, packed.lengths[:, None])[:, 0], outputs[:, :-1]
+
+
+def load_reward_model(args: Args, encoder: Encoder) -> Model:
+    name, tokenizer = args.model_name_or_path, encoder.tokenizer
+    model = load_model(args, AutoModelForSequenceClassification, name, train=True, new_head=True, num_labels=1)
+    require(hasattr(model, "score") and encoder.stop_ids, f"--model_name_or_path {name} is no causal model with an EOS")
+    model.config.reward_offset = 0.0
+    if model.untrained:
+        with gathered([model.score.weight], modifier_rank=0):
+            head = torch.randn(model.score.weight.shape, generator=torch.Generator().manual_seed(args.seed))
+            model.score.weight.data.copy_(head / math.sqrt(head.shape[1] + 1))  # N+'s initialisation
+    # transformers reads the score at the last token that is not padding, so the pad id must not be a stop id.
+    if tokenizer.pad_token_id in (None, *encoder.stop_ids):
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    if len(tokenizer) > (known := model.config.get_text_config().vocab_size):
+        embedding = model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        with gathered([embedding.weight], modifier_rank=0):
+            embedding.weight.data[known:] = 0
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return make_trainable(args, model)
+
+
+# ---- The algorithm ---------------------------------------------------------------------------------------------------
+
+
+def bradley_terry_loss(chosen: Tensor, rejected: Tensor, centering: float) -> Tensor:
+    """Each pair's loss, from its two scores: [pairs]."""
+    return -F.logsigmoid(chosen - rejected) + centering * (chosen + rejected) ** 2
+
+
+# ---- Optimization, logging and checkpoints ---------------------------------------------------------------------------
+
+
+class Meter:
+    """Weighted means over all micro-batches and processes, never means of means."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+        self.began = time.perf_counter()
+
+    def add(self, metrics: dict[str, Tensor], weights: Tensor) -> None:
+        for name, values in metrics.items():
+            pair = torch.stack([(values.detach().float() * weights).sum(), weights.sum()])
+            self.sums[name] = self.sums.get(name, 0) + pair
+
+    def means(self) -> dict[str, float]:
+        totals = global_sum(torch.stack(list(self.sums.values()))).tolist()
+        return {name: total / (weight or 1) for name, (total, weight) in zip(self.sums, totals, strict=True)}
+
+
+def prepare(args: Args, accelerator: Accelerator, module: nn.Module) -> tuple[Model, Any]:
+    parameters = [parameter for parameter in module.to(accelerator.device).parameters() if parameter.requires_grad]
+    options: dict = dict(lr=args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay)
+    return accelerator.prepare(module, torch.optim.AdamW(parameters, fused=True, **options))
+
+
+def set_learning_rate(args: Args, optimizer: Any, step: int) -> float:
+    done = (step - 1 - args.warmup_steps) / max(1, args.num_updates - args.warmup_steps)
+    factor = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_scheduler_type]
+    for group in optimizer.param_groups:
+        group["lr"] = args.learning_rate * (factor if done >= 0 else (step - 1) / args.warmup_steps)
+    return group["lr"]
+
+
+def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any, loss: Tensor, meter: "Meter") -> None:
+    """Add the gradient of `loss`, a micro-batch's part of the global mean, and step after the last micro-batch."""
+    accelerator.backward(loss * args.gradient_accumulation_steps * accelerator.num_processes)  # the engines average
+    if accelerator.sync_gradients:
+        norm = tensor(accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf) or 0.0)
+        counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
+        meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class Run:
+    """The output folder and wandb: settings, metrics, samples, checkpoints and the final model."""
+
+    LOGS = ("metrics.jsonl", "samples.jsonl")
+    MAY_CHANGE = re.compile(  # the settings that do not alter a run
+        "output_dir|resume|report_to|run_name|(push_to_)?hub.*|(eval|save)_steps|save_total_limit|world_size"
+        "|per_device_.*|gradient_.*|local_.*|vllm_gpu_memory_utilization"
+    )
+
+    def __init__(self, args: Args, accelerator: Accelerator) -> None:
+        """Check a resumed run's settings. Nothing is written until `begin`."""
+        self.args, self.accelerator, self.folder = args, accelerator, args.output_dir
+        self.main, self.script, self.warned = accelerator.is_main_process, Path(__file__).read_bytes(), False
+        settings = json.loads(json.dumps(asdict(args), default=str))
+        settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
+        settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
+        say("; ".join(f"{name} {value}" for name, value in settings.items() if re.search("^world|batch|updates", name)))
+        libraries = ("torch", "transformers", "accelerate", "datasets")
+        self.record = settings | {
+            "versions": {name: importlib.metadata.version(name) for name in libraries},
+            "command": shlex.join(sys.argv),
+            "script_sha256": hashlib.sha256(self.script).hexdigest(),
+            "run_id": uuid.uuid4().hex[:12],
+        }
+        if (self.folder / "args.json").exists():
+            old = json.loads((self.folder / "args.json").read_text())
+            fixed = [name for name in settings if name in old and not self.MAY_CHANGE.fullmatch(name)]
+            changed = [f"{name} ({old[name]} -> {settings[name]})" for name in fixed if old[name] != settings[name]]
+            require(not changed, f"--resume: these settings would alter the run: {', '.join(changed)}")
+            if old["script_sha256"] != self.record["script_sha256"]:
+                say("warning: the script has been edited since this run began")
+            if old.get("finished"):
+                say(f"{self.folder} is finished")
+                self.push()
+                sys.exit(0)
+            self.record["run_id"] = old["run_id"]
+
+    def write_record(self) -> None:
+        (self.folder / "args.partial").write_text(json.dumps(self.record, indent=2))
+        (self.folder / "args.partial").replace(self.folder / "args.json")
+
+    def checkpoints(self) -> list[Path]:
+        found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+    def begin(self, model: Model, optimizer: Any) -> int:
+        """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
+        self.model, self.optimizer = model, optimizer
+        newest = (self.checkpoints() or [None])[-1]
+        done = self.load_checkpoint(newest) if newest else 0
+        self.accelerator.wait_for_everyone()
+        if self.main:
+            with blame(f"--output_dir {self.folder}"):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self.write_record()
+                (self.folder / Path(__file__).name).write_bytes(self.script)
+                for name in self.LOGS:  # lines written after the checkpoint will be written again
+                    (self.folder / name).write_bytes((newest / name).read_bytes() if newest else b"")
+            if self.args.report_to == "wandb":
+                import wandb
+
+                name, run_id = self.args.run_name or self.folder.name, self.record["run_id"]
+                with blame("--report_to wandb"):
+                    self.wandb = wandb.init(name=name, id=run_id, resume="allow", config=self.record)
+                self.wandb.define_metric("*", step_metric="step")
+        self.progress = tqdm(total=self.args.num_updates, initial=done, disable=not self.main)
+        return done
+
+    def log(self, step: int, split: str, metrics: dict[str, float], samples: Sequence[dict] = ()) -> None:
+        bad = [name for name, value in metrics.items() if not math.isfinite(value)]
+        require(not bad, f"non-finite {split} {', '.join(bad[:3])} at step {step}: try a lower --learning_rate")
+        if metrics.get("val/contain_eos_token", 1) < 0.5 and not self.warned:
+            say("warning: most responses never stop: raise --response_length, or set --missing_eos_score or _penalty")
+            self.warned = True
+        headline = {k: v for k, v in metrics.items() if re.search("^loss$|accurac|baseline|/scores$|/kl$", k)}
+        if split == "train":
+            self.progress.set_postfix(headline, refresh=False)
+            self.progress.update()
+        else:
+            say(f"step {step}: " + ", ".join(f"{split}/{name} {value:.4f}" for name, value in headline.items()))
+        line: dict = {"step": step} | {f"{split}/{name}": value for name, value in metrics.items()}
+        if self.main:
+            for name, lines in zip(self.LOGS, ([line], [{"step": step} | s for s in samples]), strict=True):
+                with blame(f"writing {name}"), open(self.folder / name, "a", encoding="utf-8") as file:
+                    file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in lines)
+            if self.args.report_to == "wandb":
+                if samples:
+                    cells = [[str(v) if isinstance(v, list) else v for v in s.values()] for s in samples]
+                    line["samples"] = sys.modules["wandb"].Table(list(samples[0]), cells)
+                self.wandb.log(line)
+
+    def evaluation_due(self, step: int) -> bool:
+        return step == self.args.num_updates or bool(self.args.eval_steps and step % self.args.eval_steps == 0)
+
+    def save_checkpoint(self, step: int) -> None:
+        """Write under another name and rename, so that a checkpoint is complete or absent."""
+        if not self.args.save_steps or step % self.args.save_steps:
+            return
+        scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
+        with blame(f"saving checkpoint-{step} in {self.folder}"):
+            if self.main:
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir()
+            self.accelerator.wait_for_everyone()
+            if zero_stage() is not None:
+                self.model.save_checkpoint(scratch, "deepspeed", exclude_frozen_parameters=True)
+            elif self.main:
+                weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+                torch.save((weights, self.optimizer.state_dict(), scaler and scaler.state_dict()), scratch / "state.pt")
+            self.accelerator.wait_for_everyone()
+            if self.main:
+                (scratch / "checkpoint.json").write_text(json.dumps({"format_version": 1, "step": step}))
+                for name in self.LOGS:
+                    shutil.copy(self.folder / name, scratch)
+                scratch.rename(self.folder / f"checkpoint-{step}")
+                for old in self.checkpoints()[: -self.args.save_total_limit]:
+                    shutil.rmtree(old.rename(scratch))
+
+    def load_checkpoint(self, folder: Path) -> int:
+        with blame(f"--resume from {folder}"):
+            header = json.loads((folder / "checkpoint.json").read_text())
+            require(header["format_version"] == 1, f"{folder} has format version {header['format_version']}, not 1")
+            if zero_stage() is not None:
+                self.model.load_checkpoint(folder, "deepspeed", load_module_strict=False)
+            else:
+                weights, optimizer, scaler = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
+                for ours, saved in zip((p for p in self.model.parameters() if p.requires_grad), weights, strict=True):
+                    ours.data.copy_(saved)
+                self.optimizer.load_state_dict(optimizer)
+                if scaler:
+                    self.accelerator.scaler.load_state_dict(scaler)
+        say(f"resuming from {folder}")
+        return header["step"]
+
+    def finish(self, model: Model, encoder: Encoder) -> None:
+        """Save a plain fp32 model: whole, and with its adapters merged in."""
+        self.progress.close()
+        weights = {name: weight.cpu().contiguous() for name, weight in merged_weights(model) if self.main}
+        if self.main:
+            vars(model.config).pop("quantization_config", None)
+            with torch.device("meta"):
+                plain = type(model)(model.config)
+            plain.generation_config = getattr(model, "generation_config", None)
+            buffers = {name: buffer for name, buffer in model.named_buffers() if name in plain.state_dict()}
+            with blame(f"saving the model in {self.folder}"):
+                plain.save_pretrained(self.folder, state_dict=weights | buffers)
+                encoder.tokenizer.save_pretrained(self.folder)
+                self.record["finished"] = True
+                self.write_record()
+            if self.args.report_to == "wandb":
+                self.wandb.finish()
+        self.accelerator.wait_for_everyone()
+        self.accelerator.end_training()
+        self.push()
+
+    def push(self) -> None:
+        if self.args.push_to_hub and self.main:
+            with blame("--push_to_hub (the model is saved: the same command with --resume tries again)"):
+                repo = HfApi().create_repo(self.args.hub_model_id or self.folder.name, private=True, exist_ok=True)
+                skip = ["checkpoint-*", "*.partial*", "samples.jsonl"]
+                HfApi().upload_folder(repo_id=repo.repo_id, folder_path=self.folder, ignore_patterns=skip)
+
+
+def longer_wins(batch: list[Row]) -> Tensor:
+    """The accuracy to beat: that of preferring the answer with more tokens, and tossing a coin at a tie."""
+    return (tensor([len(row.responses[0]) - len(row.responses[1]) for row in batch]).sign() + 1) / 2
+
+
+# ---- Main ------------------------------------------------------------------------------------------------------------
+
+
+def main(args: Args) -> None:
+    accelerator = start(args)
+    encoder = Encoder("--model_name_or_path", args.model_name_or_path, args.model_revision)
+    limits: dict = dict(encoder=encoder, max_prompt_length=args.max_prompt_length, max_length=args.max_length)
+    train_data, eval_data = load_splits(args, partial(tokenize_pair, **limits))
+    if name := args.reference_dataset_name:
+        reference_data = load_data(
+            "--reference_dataset_name", name, None, "train", partial(tokenize_reference, **limits)
+        )
+    args.derive_sizes(accelerator.num_processes, len(train_data))
+    run = Run(args, accelerator)
+
+    reward_model = load_reward_model(args, encoder)
+    model, optimizer = prepare(args, accelerator, Scorer(reward_model))
+    check_sharing("reward model", reward_model, longest(train_data, eval_data), k=2, response_length=8)
+
+    def summed_loss(batch: list[Row], meter: Meter) -> Tensor:
+        chosen, rejected = model(batch)[0].view(-1, 2).T  # [pairs] each
+        losses = bradley_terry_loss(chosen, rejected, args.center_rewards_coefficient)
+        weights = tensor([row.weight for row in batch])
+        meter.add({"loss": losses, "accuracy": chosen > rejected, "length_baseline": longer_wins(batch)}, weights)
+        meter.add({"margin": chosen - rejected, "mean_reward": (chosen + rejected) / 2}, weights)
+        return (losses * weights).sum()
+
+    @torch.no_grad()
+    def evaluate(data: Dataset) -> tuple[dict, list[dict]]:
+        meter = Meter()
+        for batch in in_order(args, data, "evaluation"):
+            summed_loss(batch, meter)
+        return meter.means(), []
+
+    done = run.begin(model, optimizer)
+    if eval_data and not done:
+        run.log(0, "eval", *evaluate(eval_data))
+    for step in range(done + 1, args.num_updates + 1):
+        meter, learning_rate = Meter(), set_learning_rate(args, optimizer, step)
+        rows = batch_at(args, train_data, step)
+        for batch in deal(rows, args.per_device_train_batch_size, args.batch_size):
+            with accelerator.accumulate(model):
+                optimize(args, accelerator, model, optimizer, summed_loss(batch, meter) / len(rows), meter)
+
+        metrics = meter.means() | {
+            "learning_rate": learning_rate,
+            "epoch": step / math.ceil(len(train_data) / args.batch_size),
+        }
+        run.log(step, "train", metrics | {"seconds": time.perf_counter() - meter.began})
+        if eval_data and run.evaluation_due(step):
+            run.log(step, "eval", *evaluate(eval_data))
+        run.save_checkpoint(step)
+
+    if args.reference_dataset_name:
+        meter = Meter()
+        with torch.no_grad():
+            for batch in in_order(args, reference_data, "reference scores"):
+                meter.add({"score": model(batch)[0]}, tensor([row.weight for row in batch]))
+        reward_model.config.reward_offset = meter.means()["score"]
+    say(f"reward_offset {reward_model.config.reward_offset:.4f}")
+    run.finish(reward_model, encoder)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args, description=__doc__, use_underscores=True))
