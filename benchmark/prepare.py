@@ -11,16 +11,17 @@ import json
 import os
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import datasets
+import transformers
 import tyro
-from transformers import AutoTokenizer
 
-Row = dict[str, Any]
+from benchmark.files import Row, write_rows
+
 Converter = Callable[[Row], Row | None]
 
 TLDR_TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -63,7 +64,10 @@ def tldr_prompt(subreddit: str, title: str, post: str, fits: Callable[[str], boo
 
 
 def tldr_converters(args: Args) -> tuple[Converter, Converter]:
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot load --tokenizer {args.tokenizer}: {error}")
 
     def fits(prompt: str) -> bool:
         return len(tokenizer.encode(prompt, verbose=False)) <= args.max_prompt_length
@@ -117,51 +121,51 @@ def chat_demonstration(row: Row) -> Row:
     return {"prompt": pair["prompt"], "completion": pair["chosen"]}
 
 
-def convert(rows: Iterable[Row], converter: Converter, source: str) -> list[Row]:
-    converted = []
-    for index, row in enumerate(rows):
-        try:
-            converted.append(converter(row))
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            sys.exit(f"error: row {index} of {source} is not in the public layout: {error!r}. Columns: {list(row)}")
-    if None in converted:
-        print(f"{source}: left out {converted.count(None)} rows (news articles, or no assistant's answer to cut at)")
-    return [row for row in converted if row]
-
-
 def prompt_key(row: Row) -> str:
     return json.dumps(row["prompt"])
 
 
-def read_splits(source: str, converter: Converter) -> dict[str, list[Row]]:
-    """Train and validation rows, shuffled so that the first n of a file are a fair sample."""
+def convert(dataset: datasets.Dataset, converter: Converter, source: str, limit: int | None) -> list[Row]:
+    """Up to `limit` rows in a fixed random order, so that the first n of a file are a fair sample too."""
+    rows: list[Row] = []
+    order, left_out = list(range(len(dataset))), 0
+    random.Random(0).shuffle(order)
+    for index in order:
+        try:
+            row = converter(dataset[index])
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            sys.exit(f"error: row {index} of {source} is not in the public layout: {error!r} ({dataset.column_names})")
+        if row:
+            rows.append(row)
+        else:
+            left_out += 1
+        if len(rows) == limit:
+            break
+    if left_out:
+        print(f"{source}: left out {left_out} rows (news articles, or no assistant's answer to cut at)")
+    return rows
+
+
+def read_splits(source: str, converter: Converter, limits: dict[str, int | None]) -> dict[str, list[Row]]:
     try:
         dataset = datasets.load_dataset(source)
     except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:
         sys.exit(f"error: cannot read {source} (--data takes a local copy): {error.__cause__ or error}")
-    splits = {}
-    for split, names in SPLIT_NAMES.items():
-        if name := next((name for name in names if name in dataset), None):
-            splits[split] = convert(dataset[name], converter, f"{source} ({name})")
-            random.Random(0).shuffle(splits[split])
-    if not splits.get("train"):
-        sys.exit(f"error: {source} has no usable train rows; its splits are {list(dataset)}")
-    if "validation" not in splits:
-        rows = splits["train"]
-        held_out = {prompt_key(row) for row in rows[: len(rows) // 20 + 1]}
-        print(f"{source}: no validation or test split, so {len(held_out)} prompts are held out")
-        splits["train"] = [row for row in rows if prompt_key(row) not in held_out]
-        splits["validation"] = [row for row in rows if prompt_key(row) in held_out]
-    return splits
-
-
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    """JSON lines, whole or absent."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
-    partial.replace(path)
+    names = {split: name for split, choices in SPLIT_NAMES.items() for name in reversed(choices) if name in dataset}
+    if "train" not in names:
+        sys.exit(f"error: {source} has no train split, only {list(dataset)}")
+    if "validation" in names:
+        return {
+            split: convert(dataset[name], converter, f"{source} ({name})", limits[split])
+            for split, name in names.items()
+        }
+    rows = convert(dataset[names["train"]], converter, source, None)
+    held_out = {prompt_key(row) for row in rows[: len(rows) // 20 + 1]}
+    print(f"{source}: no validation or test split, so {len(held_out)} prompts are held out")
+    return {
+        "train": [row for row in rows if prompt_key(row) not in held_out][: limits["train"]],
+        "validation": [row for row in rows if prompt_key(row) in held_out][: limits["validation"]],
+    }
 
 
 def main(args: Args) -> None:
@@ -182,13 +186,14 @@ def main(args: Args) -> None:
 
     datasets.disable_progress_bars()
     for name, source, converter in zip(("sft", "preferences"), sources, converters, strict=True):
-        for split, rows in read_splits(source, converter).items():
+        for split, rows in read_splits(source, converter, limits).items():
             if (args.task, name) == ("hh", "sft"):  # one answer per prompt, as in the DPO authors' code
                 rows = list({prompt_key(row): row for row in rows}.values())
-            path, kept = args.out / name / f"{split}.jsonl", rows[: limits[split]]
-            write_rows(path, kept)
-            print(f"{path}: {len(kept)} of {len(rows)} rows")
+            if not rows:
+                sys.exit(f"error: {source} has no usable {split} rows")
+            write_rows(path := args.out / name / f"{split}.jsonl", rows)
+            print(f"{path}: {len(rows)} rows")
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args, description=__doc__))
+    main(tyro.cli(Args, description=__doc__, use_underscores=True))

@@ -1,0 +1,110 @@
+# What the recipes share: launching, batch sizes, skipping and resuming. A recipe sets its preset's values, then sources
+# this. docs/benchmarks.md lists the environment variables.
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+[[ -f sft.py && -d benchmark ]] || fail "run the recipe from the repository root"
+ALL_STAGES="data sft reward_model dpo online_dpo ppo rloo evaluate report"
+: "${OUT:=runs/$TASK-$PRESET}" "${SEEDS:=44413}" "${STAGES:=$ALL_STAGES}" "${DRY_RUN:=0}"
+for name in $STAGES; do
+  [[ " $ALL_STAGES " == *" $name "* ]] || fail "STAGES has '$name'; the stages are: $ALL_STAGES"
+done
+for name in ROWS EPISODES EVAL_ROWS EVAL_PAIRS; do
+  [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || fail "$name=${!name} is not a positive whole number"
+done
+[[ $SEEDS =~ ^[0-9\ ]+$ ]] || fail "SEEDS='$SEEDS' is not a list of whole numbers"
+[[ $MICRO =~ ^(2|4|8|16|32|64|128|256)$ ]] || fail "MICRO=$MICRO must be a power of two from 2 to 256"
+
+if [[ $PRESET == smoke || $PRESET == cpu ]]; then
+  GPUS=1 DTYPE=float32 # the small Pythias are only sound in fp32
+  THREADS=${OMP_NUM_THREADS:-$(getconf _NPROCESSORS_ONLN)}
+  LAUNCH=(--cpu --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
+    --num_cpu_threads_per_process "$THREADS")
+else
+  : "${GPUS:=8}" "${DTYPE:=bfloat16}"
+  [[ $GPUS =~ ^(1|2|4|8|16)$ ]] || fail "GPUS=$GPUS cannot share the batches evenly; use 1, 2, 4, 8 or 16"
+  LAUNCH=(--config_file "${CONFIG:-benchmark/configs/zero2.yaml}" --num_processes "$GPUS")
+fi
+export WANDB_RUN_GROUP=${WANDB_RUN_GROUP:-$TASK-$PRESET}
+
+DEMONSTRATIONS=(--dataset_name "$OUT/data/sft" --dataset_eval_split validation --max_eval_samples "$EVAL_ROWS")
+PREFERENCES=(--dataset_name "$OUT/data/preferences" --dataset_eval_split validation --max_eval_samples "$EVAL_PAIRS")
+
+# Skipping a finished stage is only right if it was trained for the same experiment.
+EXPERIMENT="$TASK $PRESET MODEL=$MODEL DATA=${DATA:-} ROWS=${ROWS:-}"
+EXPERIMENT+=" SFT_MODEL=${SFT_MODEL:-} REWARD_MODEL=${REWARD_MODEL:-} EPISODES=${EPISODES:-}"
+if [[ -f $OUT/experiment && $(<"$OUT/experiment") != "$EXPERIMENT" ]]; then
+  fail "$OUT holds '$(<"$OUT/experiment")', not '$EXPERIMENT'; choose another OUT"
+fi
+
+# batch GLOBAL [MINIBATCHES]: the flags that make GLOBAL on $GPUS processes, with at most $MICRO in one forward pass.
+batch() {
+  local share=$(($1 / ${2:-1} / GPUS))
+  local micro=$((share < MICRO ? share : MICRO))
+  echo "--per_device_train_batch_size $micro --gradient_accumulation_steps $((share / micro))" \
+    "${2:+--num_mini_batches $2} --world_size $GPUS"
+}
+
+wanted() { [[ " $STAGES " == *" $1 "* ]]; }
+finished() { grep -qs '"finished": true' "$RUN/$1/args.json"; }
+
+# run STAGE COMMAND...: print the command with STAGE_FLAGS (say, $PPO_FLAGS) added, and run it.
+run() {
+  local variable flags
+  variable=$(tr a-z A-Z <<<"$1")_FLAGS
+  read -ra flags <<<"${!variable:-}"
+  set -- "${@:2}" ${flags[@]+"${flags[@]}"}
+  printf '%q ' "$@"
+  echo
+  [[ $DRY_RUN != 0 ]] || "$@"
+}
+
+prepare() {
+  set -- python -m benchmark.prepare "$TASK" --out "$OUT/data" ${DATA:+--data "$DATA"} \
+    ${ROWS:+--max_train_rows "$ROWS"} --max_validation_rows $((EVAL_ROWS > EVAL_PAIRS ? EVAL_ROWS : EVAL_PAIRS)) "$@"
+  if [[ -f $OUT/data/command && $(<"$OUT/data/command") == "$*" ]]; then
+    echo "# $OUT/data is finished"
+  else
+    run data "$@"
+    [[ $DRY_RUN != 0 ]] || echo "$*" >"$OUT/data/command"
+  fi
+}
+
+# begin SEED: name this seed's folder and the two models that the later stages start from.
+begin() {
+  SEED=$1 RUN=$OUT/seed-$1 POLICIES=()
+  SFT=${SFT_MODEL:-$RUN/sft} REWARD=${REWARD_MODEL:-$RUN/reward_model}
+}
+
+# stage NAME COMMAND...: train into $RUN/NAME, from its last checkpoint if it has one.
+stage() {
+  local name=$1
+  if [[ $name == sft && -n ${SFT_MODEL:-} || $name == reward_model && -n ${REWARD_MODEL:-} ]]; then
+    return
+  elif finished "$name"; then
+    echo "# $RUN/$name is finished"
+  elif wanted "$name"; then
+    run "$@" --seed "$SEED" --output_dir "$RUN/$name" --run_name "$TASK-$PRESET-$name-$SEED" \
+      --eval_steps "$EVAL_STEPS" --save_steps "$SAVE_STEPS" --save_total_limit 1 --resume \
+      ${REPORT_TO:+--report_to "$REPORT_TO"}
+    [[ $DRY_RUN != 0 ]] || echo "$EXPERIMENT" >"$OUT/experiment"
+  else
+    return 0
+  fi
+  [[ $name == sft || $name == reward_model ]] || POLICIES+=("$name" "$RUN/$name")
+}
+
+evaluate() {
+  wanted evaluate || return 0
+  run evaluate python -m benchmark.evaluate --sft_model_path "$SFT" ${POLICIES[@]+--checkpoints "${POLICIES[@]}"} \
+    --reward_model_path "$REWARD" --dataset_name "$OUT/data/sft/validation.jsonl" --max_samples "$EVAL_ROWS" \
+    --output_dir "$RUN/evaluation" --seed "$SEED" --dtype "$DTYPE" "$@"
+}
+
+report() {
+  wanted report || return 0
+  run report python -m benchmark.report "$OUT" --out "$OUT/report" "$@"
+}

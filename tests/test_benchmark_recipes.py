@@ -1,0 +1,152 @@
+import importlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tyro
+from accelerate.commands.launch import launch_command_parser
+from benchmark_support import ROOT, made_up_data
+
+from benchmark.files import read_rows, write_rows
+from benchmark.published import WIN_RATES
+
+SCRIPTS = ["sft", "reward_model", "dpo", "online_dpo", "ppo", "rloo"]
+# Script -> rows in the public training set, global batch, updates. A short last batch is an update too.
+PUBLISHED = {
+    "tldr": {
+        "sft": (116_722, 128, 912),
+        "reward_model": (92_858, 64, 1_451),
+        "dpo": (92_858, 64, 1_451),
+        "online_dpo": (116_722, 128, 2_735),
+        "ppo": (116_722, 512, 1_953),
+        "rloo": (116_722, 4_096, 244),
+    },
+    "hh": {
+        "sft": (160_800, 64, 2_513),
+        "reward_model": (160_800, 64, 2_513),  # ours
+        "dpo": (160_800, 64, 2_513),
+        "online_dpo": (160_800, 128, 786),  # ours
+        "ppo": (160_800, 512, 393),  # ours
+        "rloo": (160_800, 512, 393),
+    },
+    "ultrafeedback": {
+        "reward_model": (61_440, 128, 480),
+        "dpo": (61_440, 128, 480),
+        "rloo": (61_440, 512, 240),
+    },  # ours
+}
+GPU_PRESETS = [(task, size) for task in ("tldr", "hh") for size in ("1b", "2.8b", "6.9b")] + [("ultrafeedback", "1.5b")]
+
+
+def recipe(*command, status=0, **variables):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env |= {name: str(value) for name, value in variables.items()}
+    result = subprocess.run(["bash", *command], cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def dry_run(task, preset, out, **variables):
+    """Each printed command as its own program parses it, by module name."""
+    commands = {}
+    for line in recipe(f"benchmark/{task}.sh", preset, DRY_RUN=1, OUT=out, **variables).stdout.splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:2] == ["accelerate", "launch"]:
+            launch = launch_command_parser().parse_args(words[2:])
+            assert launch.cpu or (ROOT / launch.config_file).is_file()
+            assert launch.num_processes == (1 if launch.cpu else variables.get("GPUS", 8))
+            name, flags = launch.training_script.removesuffix(".py"), launch.training_script_args
+        elif words:
+            name, flags = words[2], words[3:]
+        else:
+            continue
+        commands[name] = tyro.cli(importlib.import_module(name).Args, args=flags)
+    return commands
+
+
+@pytest.mark.parametrize("gpus", [1, 4, 8])
+@pytest.mark.parametrize(("task", "preset"), GPU_PRESETS)
+def test_gpu_presets_keep_the_published_batches_and_updates(task, preset, gpus, tmp_path):
+    commands = dry_run(task, preset, tmp_path / "out", GPUS=gpus)
+    assert list(commands) == ["benchmark.prepare", *PUBLISHED[task], "benchmark.evaluate", "benchmark.report"]
+    for name, (rows, batch_size, updates) in PUBLISHED[task].items():
+        args = commands[name]
+        args.derive_sizes(gpus, rows)
+        assert (args.batch_size, args.num_updates) == (batch_size, updates), name
+    assert commands["benchmark.report"].published in {None, *WIN_RATES}
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("task", "preset"), [("tldr", "cpu"), ("hh", "cpu"), ("ultrafeedback", "smoke")])
+def test_small_presets_follow_their_size_variables(task, preset, tmp_path):
+    commands = dry_run(task, preset, tmp_path / "with space", MODEL="my/model", ROWS=48, EPISODES=64, EVAL_ROWS=3)
+    for name in PUBLISHED[task]:
+        commands[name].derive_sizes(1, 48)
+    assert commands[next(iter(PUBLISHED[task]))].model_name_or_path == "my/model"
+    assert commands["rloo"].batch_size * commands["rloo"].num_updates == 64
+    assert commands["rloo"].output_dir == tmp_path / "with space/seed-44413/rloo"
+    assert (commands["benchmark.prepare"].max_train_rows, commands["benchmark.evaluate"].max_samples) == (48, 3)
+
+
+def test_published_checkpoints_stand_in_for_the_first_two_stages(tmp_path):
+    commands = dry_run("tldr", "1b", tmp_path, SFT_MODEL="their/sft", REWARD_MODEL="their/reward")
+    assert not {"sft", "reward_model"} & set(commands)
+    assert (commands["ppo"].model_name_or_path, commands["ppo"].reward_model_path) == ("their/sft", "their/reward")
+    assert commands["benchmark.evaluate"].sft_model_path == "their/sft"
+
+
+def test_finished_stages_are_skipped_and_broken_ones_resumed(tmp_path):
+    write_rows(tmp_path / "seed-7/dpo/args.json", [{"finished": True}])
+    write_rows(tmp_path / "seed-7/ppo/args.json", [{"seed": 7}])
+    commands = dry_run("tldr", "1b", tmp_path, SEEDS=7, STAGES="dpo ppo evaluate", PPO_FLAGS="--kl_coef 0.2")
+    assert list(commands) == ["benchmark.prepare", "ppo", "benchmark.evaluate"]
+    assert (commands["ppo"].resume, commands["ppo"].seed, commands["ppo"].kl_coef) == (True, 7, 0.2)
+    assert list(commands["benchmark.evaluate"].checkpoints) == ["dpo", "ppo"]
+
+
+def test_slurm_gives_each_array_task_one_seed(tmp_path):
+    slurm = {"SLURM_ARRAY_TASK_ID": 1, "SLURM_GPUS_ON_NODE": 4}
+    printed = recipe("benchmark/recipe.sbatch", "benchmark/tldr.sh", "1b", DRY_RUN=1, OUT=tmp_path, **slurm).stdout
+    assert printed.count("--num_processes 4 ") == printed.count("--world_size 4 ") == 6
+    assert printed.count("--seed ") == printed.count("--seed 55513 ") == 7
+
+
+@pytest.mark.parametrize(
+    ("preset", "variables", "message"),
+    [
+        ("3b", {}, "smoke|cpu|1b"),
+        ("1b", {"GPUS": 3}, "GPUS=3"),
+        ("1b", {"MICRO": 3}, "MICRO=3"),
+        ("1b", {"STAGES": "sft grpo"}, "'grpo'"),
+        ("cpu", {"EPISODES": "many"}, "EPISODES=many"),
+    ],
+)
+def test_bad_settings_are_named(preset, variables, message, tmp_path):
+    assert message in recipe("benchmark/tldr.sh", preset, status=2, DRY_RUN=1, OUT=tmp_path, **variables).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["tldr", "hh"])
+def test_smoke_preset_end_to_end(task, tmp_path):
+    data = ROOT.parent / "shared/data" / task
+    variables = {"DATA": data if data.is_dir() else made_up_data(task, tmp_path / "raw"), "OUT": tmp_path / "out"}
+    recipe(f"benchmark/{task}.sh", "smoke", **variables)
+    run, report = tmp_path / "out/seed-44413", tmp_path / "out/report"
+    for name in SCRIPTS:
+        assert json.loads((run / name / "args.json").read_text())["finished"]
+        assert [row["step"] for row in read_rows(run / name / "metrics.jsonl") if "train/seconds" in row] == [1, 2]
+    for name in set(SCRIPTS) - {"reward_model"}:
+        (evaluation,) = read_rows(run / "evaluation" / name / "evaluation.json")
+        assert (evaluation["prompts"], evaluation["judged"]) == (4, 4)
+    results = (report / "results.md").read_text()
+    assert (results.count("| Reward model | 1 | 2 |"), results.count("| RLOO | 1 |")) == (1, 2)
+    assert (report / "curves.png").stat().st_size and (report / "evaluation.png").stat().st_size
+
+    again = recipe(f"benchmark/{task}.sh", "smoke", STAGES=" ".join(SCRIPTS), **variables).stdout
+    assert [line.endswith(" is finished") for line in again.splitlines()] == [True] * 7
+    other = recipe(f"benchmark/{task}.sh", "smoke", status=2, MODEL="another/model", **variables)
+    assert "choose another OUT" in other.stderr

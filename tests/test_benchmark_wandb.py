@@ -1,0 +1,76 @@
+import json
+import os
+import struct
+import subprocess
+import sys
+from collections import defaultdict
+
+from benchmark_support import ROOT, tiny_model
+from wandb.proto.wandb_internal_pb2 import Record
+
+from benchmark.files import read_rows, write_rows
+from benchmark.runs import from_history, read_folder
+
+FILE_HEADER = CHUNK_HEADER = 7
+BLOCK = 32768
+
+
+def records(path):
+    """An offline run is a LevelDB log: a record is split into chunks, and no chunk crosses a block's end."""
+    data, position, record = path.read_bytes(), FILE_HEADER, b""
+    while position < len(data):
+        if (room := BLOCK - position % BLOCK) < CHUNK_HEADER:
+            position += room
+            continue
+        length, kind = struct.unpack_from("<4xHB", data, position)
+        position += CHUNK_HEADER + length
+        record += data[position - length : position]
+        if kind in (1, 4):  # a whole record, or the last chunk of one
+            yield Record.FromString(record)
+            record = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def by_step(rows):
+    merged = defaultdict(dict)
+    for row in rows:
+        merged[row["step"]] |= {key: value for key, value in row.items() if key.startswith(("train/", "eval/"))}
+    return merged
+
+
+def test_an_offline_run_holds_the_config_the_metrics_and_the_samples(tmp_path):
+    tiny_model(tmp_path / "policy")
+    tiny_model(tmp_path / "reward", reward=True, pad_token_id=1)
+    write_rows(prompts := tmp_path / "prompts.jsonl", [{"prompt": text} for text in ("cat sat", "dog ran far")])
+    command = [sys.executable, ROOT / "ppo.py", "--model_name_or_path", "policy", "--reward_model_path", "reward"]
+    command += ["--dataset_name", prompts, "--eval_dataset_name", prompts, "--output_dir", "run", "--seed", "5"]
+    command += ["--per_device_train_batch_size", "2", "--gradient_accumulation_steps", "1", "--total_episodes", "6"]
+    command += ["--max_prompt_length", "8", "--response_length", "4", "--eval_steps", "2", "--report_to", "wandb"]
+    env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    env |= {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR")}
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+    (log,) = tmp_path.rglob("offline-run-*/run-*.wandb")
+    config, history = {}, []
+    for record in records(log):
+        config |= values([*record.run.config.update, *record.config.update])
+        if record.HasField("history"):
+            history.append(values(record.history.item))
+
+    saved = json.loads((tmp_path / "run/args.json").read_text())
+    assert (config["seed"], config["batch_size"], config["num_updates"]) == (5, 2, 3)
+    assert {key: config.get(key) for key in saved} | {"finished": True} == saved
+
+    metrics = by_step(read_rows(tmp_path / "run/metrics.jsonl"))
+    assert list(metrics) == [0, 1, 2, 3] and by_step(history) == metrics
+    assert from_history(config, history, "wandb").curves == read_folder(tmp_path / "run")[0].curves
+
+    paths = [value for row in history for key, value in row.items() if key.endswith("samples.path")]
+    tables = [json.loads((log.parent / "files" / path).read_text()) for path in paths]
+    logged = [dict(zip(table["columns"], row, strict=True)) for table in tables for row in table["data"]]
+    samples = read_rows(tmp_path / "run/samples.jsonl")
+    assert [sample.pop("step") for sample in samples] == [0, 0, 2, 2, 3, 3] and logged == samples
