@@ -1,0 +1,51 @@
+"""Runs a Python file unchanged and measures it from one optimizer step to the next, the same way for both sides.
+
+python -m benchmark.speed.probe STEPS.json FILE.py [the file's arguments]
+"""
+
+import json
+import runpy
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+
+def take_memory() -> dict[str, int]:
+    """Bytes held now, and at most since the last call: allocated on the GPU, or else resident in this process."""
+    if torch.cuda.is_available():
+        memory = {"held": torch.cuda.memory_allocated(), "peak": torch.cuda.max_memory_allocated()}
+        torch.cuda.reset_peak_memory_stats()
+        return memory
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    Path("/proc/self/clear_refs").write_text("5")  # Linux restarts VmHWM
+    return {"held": 1024 * int(status["VmRSS"].split()[0]), "peak": 1024 * int(status["VmHWM"].split()[0])}
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def main() -> None:
+    output, sys.argv = Path(sys.argv[1]), sys.argv[2:]
+    tokens = {"train": 0, "inference": 0}  # running totals
+    steps = []
+
+    def count(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        if isinstance(module, torch.nn.Embedding):  # a GPT-NeoX backbone has exactly one
+            tokens["train" if torch.is_grad_enabled() else "inference"] += inputs[0].numel()
+
+    register_module_forward_pre_hook(count)
+    register_optimizer_step_post_hook(lambda *_: steps.append({"clock": clock(), **tokens, **take_memory()}))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    output.write_text(json.dumps(steps))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Turns runs into speed.json, a Markdown table and a plot."""
+
+import json
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmark.speed import arithmetic
+from benchmark.speed.arithmetic import SHAPES, Lengths, Shape
+from benchmark.speed.runs import Run, peer_version
+
+FLOORS = {"sft": 2.5, "reward_model": 1.5, "dpo": 4.0, "rloo": 4.0, "online_dpo": 2.5, "ppo": 2.0}
+MIB = 2**20
+
+Result = dict[str, Any]
+
+
+def fastest(runs: list[Run]) -> Run:
+    """The setting with the lowest median time, its runs pooled."""
+    pooled = []
+    for setting in dict.fromkeys(run.setting for run in runs):
+        same = [run for run in runs if run.setting == setting]
+        seconds, peak = [s for run in same for s in run.seconds], max(run.peak_bytes for run in same)
+        pooled.append(Run(setting, seconds, same[0].tokens, peak, same[0].activation_bytes))
+    return min(pooled, key=lambda run: median(run.seconds))
+
+
+def summarize(
+    script: str, shape: Shape, lengths: Lengths, ours: list[Run], peers: list[Run], lean: list[Run], matmul_rate: float
+) -> Result:
+    our, peer = fastest(ours), fastest(peers)
+    seconds, peer_seconds = median(our.seconds), median(peer.seconds)
+    useful = arithmetic.useful_flops(script, shape, lengths)
+    return {
+        "speedup": peer_seconds / seconds,
+        "floor": FLOORS[script],
+        "seconds": seconds,
+        "peer_seconds": peer_seconds,
+        "peak_memory_mib": our.peak_bytes / MIB,
+        "peer_peak_memory_mib": peer.peak_bytes / MIB,
+        "peer_lowest_peak_memory_mib": min(run.peak_bytes for run in peers + lean) / MIB,
+        "tokens_needed": arithmetic.needed_tokens(script, lengths).total,
+        "tokens": our.tokens.total,
+        "peer_tokens": peer.tokens.total,
+        "padding_share": arithmetic.padding_share(script, lengths, our.tokens),
+        "useful_flops_per_second": useful / seconds,
+        "matmul_flops_per_second": matmul_rate,
+        "matmul_share": useful / seconds / matmul_rate,
+        "peer_matmul_share": useful / peer_seconds / matmul_rate,
+        "flop_ratio_1b": arithmetic.gpu_flop_ratio(script, SHAPES["pythia-1b"], lengths, our.tokens, peer.tokens),
+        "peer": f"TRL {peer_version(script)}",
+        "setting": str(our.setting),
+        "peer_setting": str(peer.setting),
+        "runs": [
+            {"side": side, "setting": str(run.setting), "seconds": run.seconds, "peak_memory_mib": run.peak_bytes / MIB}
+            for side, runs in {"ours": ours, "peer": peers, "peer, memory only": lean}.items()
+            for run in runs
+        ],
+    }
+
+
+def table(columns: dict[str, str], results: dict[str, Result]) -> str:
+    """A row for each script. `columns` maps a heading to a format string over a result's keys."""
+    rows = [["Script", *columns], ["---"] * (1 + len(columns))]
+    rows += [[script, *(cell.format(**result) for cell in columns.values())] for script, result in results.items()]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def markdown(results: dict[str, Result], machine: str) -> str:
+    time_and_memory = {
+        "Batch": "{batch_size}",
+        "Ours, s": "{seconds:.2f}",
+        "TRL, s": "{peer_seconds:.2f}",
+        "Speed-up": "**{speedup:.2f}×**",
+        "Floor": "{floor:g}×",
+        "FLOP ratio at 1B": "{flop_ratio_1b:.2f}×",
+        "Our peak, MiB": "{peak_memory_mib:,.0f}",
+        "TRL's lowest peak, MiB": "{peer_lowest_peak_memory_mib:,.0f}",
+    }
+    work = {
+        "Tokens needed": "{tokens_needed:,.0f}",
+        "Our tokens": "{tokens:,.0f}",
+        "TRL's tokens": "{peer_tokens:,.0f}",
+        "Our share of the matmul rate": "{matmul_share:.0%}",
+        "TRL's share": "{peer_matmul_share:.0%}",
+        "Our setting": "{setting}",
+        "TRL's setting": "{peer_setting}",
+    }
+    caveat = (
+        "On a CPU, TRL applies its vocabulary head at every position, and a small model's head is a large share of its"
+        " work, so CPU speed-ups overstate the lead on a GPU. The FLOP ratio is counted, not timed: it is for"
+        " Pythia-1B's shape, with TRL's head as it runs on a GPU.\n"
+    )
+    return "\n".join([f"{machine}\n", table(time_and_memory, results), caveat, table(work, results)])
+
+
+def plot(results: dict[str, Result], path: Path) -> None:
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    panels = {
+        "Speed-up over TRL (×)": {"measured": "speedup", "FLOP ratio at 1B (counted)": "flop_ratio_1b"},
+        "Peak memory (MiB)": {"ours": "peak_memory_mib", "TRL's lowest": "peer_lowest_peak_memory_mib"},
+    }
+    for axes, (title, series) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for offset, (label, key) in zip((-0.2, 0.2), series.items(), strict=True):
+            values = [result[key] for result in results.values()]
+            bars = axes.bar([i + offset for i in range(len(results))], values, 0.4, label=label)
+            axes.bar_label(bars, fmt="%.0f" if key.endswith("mib") else "%.1f", fontsize=8)
+        axes.set_xticks(range(len(results)), list(results), fontsize=9)
+        axes.set_title(title)
+        axes.margins(y=0.25)
+        axes.legend(ncols=2, loc="upper left")
+    figure.savefig(path, dpi=130)
+
+
+def write(results: dict[str, Result], machine: str, out: Path) -> None:
+    (out / "speed.json").write_text(json.dumps(results, indent=2) + "\n")
+    (out / "speed.md").write_text(markdown(results, machine), encoding="utf-8")
+    plot(results, out / "speed.png")
