@@ -239,7 +239,7 @@ def start(args: Args) -> Accelerator:
             require(value or name not in POSITIVE, f"--{name} must be above 0")
     require(args.lora_r or not args.load_in_4bit, "--load_in_4bit trains adapters only: add --lora_r")
     require(os.getenv("ACCELERATE_USE_FSDP") != "true", "FSDP is not supported: launch with DDP or DeepSpeed")
-    extras = {"peft": args.lora_r, "bitsandbytes": args.load_in_4bit, "wandb": args.report_to == "wandb"}
+    extras: dict = {"peft": args.lora_r, "bitsandbytes": args.load_in_4bit, "wandb": args.report_to == "wandb"}
     extras |= {"vllm": vars(args).get("use_vllm"), "deepspeed": os.getenv("ACCELERATE_USE_DEEPSPEED") == "true"}
     for package, wanted in extras.items():
         require(not wanted or importlib.util.find_spec(package), f"this run needs {package}: pip install {package}")
@@ -825,6 +825,19 @@ def generate(model: Model, prompts: list[list[int]], uniforms: Tensor, temperatu
     return [r[: next((t + 1 for t, token in enumerate(r) if token in stops), max_tokens)] for r in responses]
 
 
+@contextmanager
+def unsharded(model: Model) -> Iterator[None]:
+    """Gather ZeRO-3's weights once and mute its hooks, which expect every process to decode equally long."""
+    modules = list(model.modules()) if zero_stage() == 3 else []
+    hooks = [(module._forward_pre_hooks, module._forward_hooks) for module in modules]
+    with gathered(model.parameters()):
+        for module in modules:
+            module._forward_pre_hooks, module._forward_hooks = {}, {}
+        yield
+    for module, own in zip(modules, hooks, strict=True):
+        module._forward_pre_hooks, module._forward_hooks = own
+
+
 class Sampler:
     """Fills in `row.responses`. Randomness is keyed by `row.extras["key"]`, so it does not depend on the layout."""
 
@@ -864,7 +877,7 @@ class Sampler:
             uniforms = 1 - np.array([rng.random((k, args.response_length), np.float32) for rng in rngs])  # in (0, 1]
             uniforms = uniforms.reshape(len(prompts), together, -1)
             size = max(1, (args.local_rollout_forward_batch_size or len(rows) * k) // together)
-            with gathered(self.model.parameters()):
+            with unsharded(self.model):
                 for i in range(0, len(prompts), size):
                     some = prompts[i : i + size], tensor(uniforms[i : i + size])
                     responses += generate(self.model, *some, args.temperature, self.stop_ids)
@@ -1111,7 +1124,7 @@ class Run:
     def begin(self, model: Model, optimizer: Any) -> int:
         """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
         self.model, self.optimizer = model, optimizer
-        newest = (self.checkpoints() or [None])[-1]
+        newest = next(reversed(self.checkpoints()), None)
         done = self.load_checkpoint(newest) if newest else 0
         self.accelerator.wait_for_everyone()
         if self.main:
@@ -1200,9 +1213,12 @@ class Run:
     def finish(self, model: Model, encoder: Encoder) -> None:
         """Save a plain fp32 model: whole, and with its adapters merged in."""
         self.progress.close()
+        if zero_stage() == 3:
+            self.model.empty_partition_cache()  # an evaluation may have left prefetches under way
         weights = {name: weight.cpu().contiguous() for name, weight in merged_weights(model) if self.main}
         if self.main:
             vars(model.config).pop("quantization_config", None)
+            unset_hf_deepspeed_config()  # or building a model would wait for the other processes
             with torch.device("meta"):
                 plain = type(model)(model.config)
             plain.generation_config = getattr(model, "generation_config", None)
@@ -1246,7 +1262,8 @@ def evaluate_policy(
     meter, samples = Meter(), []
     for i in range(0, len(data), args.num_prompts):
         rollout = collect(fetch(data, range(len(data))[i : i + args.num_prompts]), 0)
-        measure_rollout(meter, rollout, torch.cat([policy(batch)[0] for batch in rollout.batches]), kl_coef)
+        logprobs = [policy.forward(batch)[0] for batch in rollout.batches]  # directly, so ZeRO-3 prefetches nothing
+        measure_rollout(meter, rollout, torch.cat(logprobs), kl_coef)
         for row, score in zip(sum(rollout.batches, []), rollout.scores[:: args.num_samples].tolist(), strict=True):
             sample = {"prompt": row.extras["columns"]["prompt"], "completion": rewards.text(row.responses[0])}
             samples += [{"row": row.number, **sample, "score": score}] if row.weight and i < NUM_SAMPLES else []

@@ -54,6 +54,7 @@ from transformers import (
     GenerationConfig,
     GradientCheckpointingLayer,
 )
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 Model = Any  # a transformers model, or an engine's wrapper around one
 Text = str | list[dict]  # plain text, or chat messages
@@ -194,7 +195,7 @@ def start(args: Args) -> Accelerator:
             require(value or name not in POSITIVE, f"--{name} must be above 0")
     require(args.lora_r or not args.load_in_4bit, "--load_in_4bit trains adapters only: add --lora_r")
     require(os.getenv("ACCELERATE_USE_FSDP") != "true", "FSDP is not supported: launch with DDP or DeepSpeed")
-    extras = {"peft": args.lora_r, "bitsandbytes": args.load_in_4bit, "wandb": args.report_to == "wandb"}
+    extras: dict = {"peft": args.lora_r, "bitsandbytes": args.load_in_4bit, "wandb": args.report_to == "wandb"}
     extras |= {"vllm": vars(args).get("use_vllm"), "deepspeed": os.getenv("ACCELERATE_USE_DEEPSPEED") == "true"}
     for package, wanted in extras.items():
         require(not wanted or importlib.util.find_spec(package), f"this run needs {package}: pip install {package}")
@@ -460,6 +461,8 @@ def tokenize_example(
             raise ValueError("`messages` must be a list of messages, not text: save chats as JSON or Parquet")
     elif "chosen" in record:
         prompt, answer, _ = split_pair(record)
+    elif "conversations" in record:
+        raise ValueError("rename ShareGPT's `conversations` to `messages`, and `from` and `value` to role and content")
     else:
         raise KeyError("completion (or messages, text or chosen)")
     if is_empty(answer):
@@ -785,7 +788,7 @@ class Run:
     def begin(self, model: Model, optimizer: Any) -> int:
         """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
         self.model, self.optimizer = model, optimizer
-        newest = (self.checkpoints() or [None])[-1]
+        newest = next(reversed(self.checkpoints()), None)
         done = self.load_checkpoint(newest) if newest else 0
         self.accelerator.wait_for_everyone()
         if self.main:
@@ -874,9 +877,12 @@ class Run:
     def finish(self, model: Model, encoder: Encoder) -> None:
         """Save a plain fp32 model: whole, and with its adapters merged in."""
         self.progress.close()
+        if zero_stage() == 3:
+            self.model.empty_partition_cache()  # an evaluation may have left prefetches under way
         weights = {name: weight.cpu().contiguous() for name, weight in merged_weights(model) if self.main}
         if self.main:
             vars(model.config).pop("quantization_config", None)
+            unset_hf_deepspeed_config()  # or building a model would wait for the other processes
             with torch.device("meta"):
                 plain = type(model)(model.config)
             plain.generation_config = getattr(model, "generation_config", None)

@@ -19,11 +19,11 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 OFFLINE, ONLINE = ["sft", "reward_model", "dpo"], ["ppo", "rloo", "online_dpo"]
 SCRIPTS = OFFLINE + ONLINE
-TIMEOUT = 600
+TIMEOUT = 200
 
 # Each run gets a fresh process, forked from one that has already spent ten seconds on imports.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["helpers", "ppo", "peft", "transformers.models.llama.modeling_llama"])
+FORKS = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")  # CUDA survives no fork
+FORKS.set_forkserver_preload(["helpers", "ppo", "peft", "deepspeed", "transformers.models.llama.modeling_llama"])
 
 
 def need(package):

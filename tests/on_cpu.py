@@ -19,6 +19,7 @@ if __name__ == "__main__":
             def shard_everything(plugin):
                 original(plugin)
                 sizes = dict(stage3_param_persistence_threshold=0, reduce_bucket_size=10_000)
+                sizes |= dict(stage3_max_reuse_distance=0, stage3_prefetch_bucket_size=5_000)
                 plugin.deepspeed_config["zero_optimization"].update(sizes, allgather_bucket_size=10_000)
 
             utils.DeepSpeedPlugin.__post_init__ = shard_everything

@@ -14,6 +14,7 @@ CHATML = (
 SPECIAL = ["<unk>", "<bos>", "<eos>", "<|start|>", "<|end|>"]
 BOS, EOS, END = 1, 2, 4
 LETTERS = "abcdefghijklmnopqrstuvwxyzAHNT0123456789 \n:;,-?é"
+VOCAB_SIZE = len(SPECIAL) + len(LETTERS)
 
 
 def make_tokenizer(letters=LETTERS, add_bos=False, template=None, pad="<eos>", special=SPECIAL):
@@ -37,7 +38,7 @@ def make_sentencepiece_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
 
 
-def make_model(kind="gpt_neox", vocab_size=len(SPECIAL) + len(LETTERS), seed=0, reward=False, **changes):
+def make_model(kind="gpt_neox", vocab_size=VOCAB_SIZE, seed=0, reward=False, **changes):
     settings = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=2, max_position_embeddings=256)
     settings |= dict(intermediate_size=64, initializer_range=0.1, bos_token_id=BOS, eos_token_id=EOS, pad_token_id=None)
     config = AutoConfig.for_model(kind, vocab_size=vocab_size, **settings | changes)

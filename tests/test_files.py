@@ -1,0 +1,127 @@
+"""Files as people save them give the rows of a clean file, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+from functools import partial
+
+import pandas as pd
+import pytest
+from tiny import write_rows
+
+import dpo
+import ppo
+import sft
+
+ROWS = [
+    {"prompt": "007", "completion": "2024-01-01"},
+    {"prompt": "NA", "completion": "2024-01-02"},
+    {"prompt": 'a "b", c; é\nd', "completion": "2024-01-03"},
+    {"prompt": " 1e3", "completion": "2024-01-04"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+BOM = "\ufeff"
+
+
+def table(delimiter=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+GOOD = {
+    "clean.jsonl": LINES,
+    "bom_crlf.jsonl": BOM + LINES.replace("\n", "\r\n"),
+    "blank_rows.jsonl": "\n" + LINES.replace("\n", "\n \n"),
+    "names.jsonl": LINES.replace('"prompt"', '" Prompt"').replace('"completion"', '"COMPLETION "'),
+    "lines.json": LINES,
+    "array.json": BOM + "\n " + json.dumps(ROWS, indent=2),
+    "comma.csv": table(),
+    "excel.CSV": BOM + table(";") + ";\r\n\r\n",
+    "names.csv": "\r\n" + table(header=(" Prompt ", "Completion")),
+    "tabs.tsv": table("\t"),
+    "packed.csv.gz": table(),
+    "packed.jsonl.gz": LINES,
+    "odd [1].jsonl": LINES,
+}
+BAD = {
+    "missing.jsonl": ('{"question": "a", "answer": "b"}', ["row 1", "no column", "completion", "question"]),
+    "title.csv": ("My data\n" + table(), ["line 2", "header", "My data"]),
+    "padded_title.csv": ("My data,\n" + table(), ["no column", "my data"]),
+    "empty.jsonl": ("\n", ["no rows"]),
+    "header_only.csv": ("prompt,completion\n", ["no rows"]),
+    "unusable.csv": ("prompt,completion\na,\n", ["no usable row", "an empty answer"]),
+    "twice.csv": ("prompt,Prompt,completion\na,b,c\n", ["twice"]),
+    "unquoted.csv": ("prompt,completion\na,b\nc,d, e\n", ["line 3", "more cells"]),
+    "broken.jsonl": (LINES + '{"prompt": \n', ["row 5"]),
+    "sharegpt.jsonl": ('{"messages": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`", "role"]),
+    "conversations.jsonl": ('{"conversations": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`"]),
+    "no_template.jsonl": ('{"messages": [{"role": "user", "content": "a"}]}', ["row 1", "chat template"]),
+    "image.jsonl": ('{"prompt": "a", "completion": "b", "images": ["c.png"]}', ["row 1", "image"]),
+}
+
+
+@pytest.fixture
+def encoder(world, accelerator):
+    return sft.Encoder("--model", str(world.policy))
+
+
+def load_examples(encoder, path):
+    tokenize = partial(sft.tokenize_example, encoder=encoder, max_prompt_length=99, max_length=99, everything=False)
+    data = sft.load_data("--dataset_name", str(path), None, "train", tokenize)
+    return [(row.prompt, row.responses[0]) for row in sft.fetch(data, range(len(data)))]
+
+
+def expected(encoder):
+    return [(encoder.encode(row["prompt"]), encoder.encode(row["completion"] + "<eos>")) for row in ROWS]
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_a_saved_file_gives_the_clean_rows(name, encoder, tmp_path):
+    content = GOOD[name].encode()
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    assert load_examples(encoder, tmp_path / name) == expected(encoder)
+
+
+def test_parquet_and_folders(encoder, tmp_path):
+    for folder in ("shards/data", "tables"):
+        (tmp_path / folder).mkdir(parents=True)
+    pd.DataFrame(ROWS).rename(columns={"prompt": "Prompt "}).to_parquet(tmp_path / "shards/data/train-00000.parquet")
+    (tmp_path / "tables/train.csv").write_text(table(";"), newline="")
+    for path in ("shards/data/train-00000.parquet", "shards", "tables"):
+        assert load_examples(encoder, tmp_path / path) == expected(encoder)
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_broken_file_names_the_cause(name, encoder, tmp_path):
+    content, words = BAD[name]
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SystemExit) as stop:
+        load_examples(encoder, tmp_path / name)
+    assert all(word in stop.value.code for word in ["--dataset_name", *words]), stop.value.code
+
+
+def test_an_edited_file_is_read_again(encoder, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", ROWS[::-1])
+    load_examples(encoder, path)
+    assert load_examples(encoder, write_rows(path, ROWS)) == expected(encoder)
+
+
+def test_other_columns_reach_the_reward_function_as_text(encoder, tmp_path):
+    (tmp_path / "rows.csv").write_text("Prompt,Answer\na,007\nb,1.50\n")
+    tokenize = partial(ppo.tokenize_prompt, encoder=encoder, max_prompt_length=9)
+    data = ppo.load_data("--dataset_name", str(tmp_path / "rows.csv"), None, "train", tokenize)
+    assert [row.extras["columns"]["answer"] for row in ppo.fetch(data, [0, 1])] == ["007", "1.50"]
+
+
+def test_every_row_is_kept_or_counted(encoder, tmp_path, capsys):
+    pairs = [("a", "b", "c"), ("a" * 50, "b", "c"), ("a", "b", "b"), ("a", " ", "c"), ("a", "b", None), ("", "b", "c")]
+    rows = [
+        dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in [*pairs, ("a" * 10**6, "b", "c")]
+    ]
+    tokenize = partial(dpo.tokenize_pair, encoder=encoder, max_prompt_length=8, max_length=20)
+    dpo.load_data("--dataset_name", str(write_rows(tmp_path / "rows.jsonl", rows)), None, "train", tokenize)
+    line = capsys.readouterr().out
+    counts = ["2 rows", "2 (an empty answer)", "1 (two equal answers)", "1 (an empty prompt)", "1 (over 1,000,000"]
+    assert all(part in line for part in [*counts, "truncated: 1", "max 10"]), line

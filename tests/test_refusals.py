@@ -1,0 +1,116 @@
+"""A wrong run stops with one line that names the cause, and loses nothing."""
+
+import json
+import shutil
+
+import pytest
+from helpers import ROOT, SCRIPTS, assert_refused, run
+from tiny import make_model, make_tokenizer, save, write_rows
+from transformers import T5Config
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "words"),
+    [
+        ("ppo", dict(temperature=0), ["--temperature"]),
+        ("ppo", dict(response_length=250), ["--response_length", "290", "256"]),
+        ("ppo", dict(reward_model_path=None, reward_fn=None), ["--reward_model_path", "--reward_fn"]),
+        ("ppo", dict(missing_eos_score=-1), ["--missing_eos_score", "--missing_eos_penalty"]),
+        ("ppo", dict(reward_fn="nowhere.py:f"), ["--reward_fn", "nowhere.py"]),
+        ("ppo", dict(use_vllm=True, load_in_4bit=True, lora_r=4), ["--use_vllm", "--load_in_4bit"]),
+        ("rloo", dict(rloo_k=1), ["--rloo_k"]),
+        ("rloo", dict(rloo_k=3), ["--rloo_k 3", "--per_device_train_batch_size 8", "6 or 9"]),
+        ("sft", dict(world_size=4), ["--world_size", "4"]),
+        ("sft", dict(learning_rate="nan"), ["--learning_rate"]),
+        ("sft", dict(load_in_4bit=True), ["--lora_r"]),
+        ("sft", dict(dataset_name="nowhere.jsonl"), ["--dataset_name", "no such file"]),
+        ("dpo", dict(loss_type="ipo", label_smoothing=0.1), ["--label_smoothing"]),
+        ("dpo", dict(router_aux_loss_coef=0.1), ["--router_aux_loss_coef"]),
+    ],
+)
+def test_bad_settings(script, changes, words, world, tmp_path):
+    assert_refused(run(script, tmp_path, world.flags(script, **changes), check=False), *words)
+    assert not list(tmp_path.iterdir())
+
+
+def test_fsdp_and_missing_packages(world, tmp_path):
+    flags = world.flags("sft", lora_r=4)
+    assert_refused(run("sft", tmp_path, flags, env={"ACCELERATE_USE_FSDP": "true"}, check=False), "FSDP")
+    missing = run("sft", tmp_path, flags, before="import sys; sys.modules['peft'] = None", check=False)
+    assert_refused(missing, "pip install peft")
+
+
+def test_unfit_models(world, tmp_path):
+    def refused(*words, **changes):
+        assert_refused(run("rloo", tmp_path / "out", world.flags("rloo", **changes), check=False), *words)
+
+    refused("score.weight", reward_model_path=world.policy)
+    two_outputs = make_model(reward=True)
+    two_outputs.config.num_labels = 2
+    refused("2 outputs", reward_model_path=save(tmp_path / "two", type(two_outputs)(two_outputs.config)))
+    T5Config().save_pretrained(tmp_path / "t5")
+    make_tokenizer().save_pretrained(tmp_path / "t5")
+    refused("encoder-decoder", model_name_or_path=tmp_path / "t5")
+
+
+def test_a_models_own_code_never_runs(world, tmp_path):
+    folder = shutil.copytree(world.policy, tmp_path / "model")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "custom.C"}}))
+    assert_refused(run("sft", tmp_path / "out", world.flags("sft", model_name_or_path=folder), check=False), "code")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("engine", [None, "ddp"])
+def test_a_non_finite_reward_stops_all_ranks_and_keeps_the_checkpoint(engine, world, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import pathlib\n"
+        "def f(completions, bad, **_):\n"
+        f"    late = pathlib.Path({str(tmp_path / 'out/checkpoint-1')!r}).exists()\n"
+        "    return [float('nan') if late and flag else 0.0 for flag in bad]\n"
+    )
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a" * i, "bad": i == 3} for i in range(1, 5)])
+    flags = world.flags("online_dpo", dataset_name=data, eval_dataset_name=None, reward_fn=f"{tmp_path}/reward.py:f")
+    flags |= dict(save_steps=1, per_device_train_batch_size=2 if engine else 4)
+    result = run("online_dpo", tmp_path / "out", flags, engine, check=False)
+    assert_refused(result, "non-finite reward", "row 3")
+    assert result.stderr.count("non-finite reward") == (2 if engine else 1)
+    assert [path.name for path in result.folder.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize(("body", "words"), [("[1.0]", ["shape (1,)"]), ("1 / 0", ["division"]), ("{}['x']", ["'x'"])])
+def test_a_faulty_reward_function(body, words, world, tmp_path):
+    (tmp_path / "reward.py").write_text(f"def f(**_): return {body}")
+    result = run("ppo", tmp_path / "out", world.flags("ppo", reward_fn=f"{tmp_path}/reward.py:f"), check=False)
+    assert_refused(result, "--reward_fn", *words)
+
+
+@pytest.mark.parametrize(("script", "engine"), [*((s, None) for s in SCRIPTS), ("sft", "ddp"), ("sft", "zero2")])
+def test_a_non_finite_loss_stops_the_run(script, engine, world, tmp_path):
+    flags = world.flags(script, learning_rate=1e30, save_steps=1, eval_dataset_name=None)
+    result = run(script, tmp_path, flags, engine, check=False)
+    assert_refused(result, "non-finite")
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_a_used_folder_changed_settings_and_an_edited_script(world, tmp_path):
+    folder, flags = tmp_path / "out", world.flags("sft", save_steps=2)
+    run("sft", folder, flags)
+
+    def contents():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert_refused(run("sft", folder, flags, check=False), "--output_dir", "--resume")
+    flags |= dict(resume=True)
+    changed = flags | dict(learning_rate=0.5, gradient_accumulation_steps=2)
+    assert_refused(run("sft", folder, changed, check=False), "learning_rate (0.001 -> 0.5)", "batch_size (8 -> 16)")
+    (tmp_path / "sft.py").write_text((ROOT / "sft.py").read_text() + "# edited\n")
+    finished = run(tmp_path / "sft.py", folder, flags)
+    assert "edited" in finished.stderr and "is finished" in finished.stdout
+    assert contents() == before
+
+    (folder / "args.json").write_text(json.dumps(finished.args | {"finished": False}))
+    (folder / "checkpoint-4/checkpoint.json").write_text('{"format_version": 99, "step": 4}')
+    assert_refused(run("sft", folder, flags, check=False), "format version 99")
+    assert_refused(run("sft", world.policy, flags, check=False), "--output_dir")  # a model, but not a run

@@ -1,0 +1,47 @@
+"""Keep the scripts' helpers identical: a top-level function or class of the same name is the same text in each.
+
+python tools/sync_helpers.py          # list the helpers that differ
+python tools/sync_helpers.py ppo.py   # copy ppo.py's helpers over their twins
+"""
+
+import argparse
+import ast
+import sys
+from pathlib import Path
+
+SCRIPTS = ["sft.py", "reward_model.py", "dpo.py", "online_dpo.py", "ppo.py", "rloo.py"]
+
+
+def helpers(source: str) -> dict[str, str]:
+    lines, found = source.split("\n"), {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in ("Args", "main"):
+            first = min(part.lineno for part in [node, *node.decorator_list])
+            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("source", nargs="?", choices=SCRIPTS, help="the script whose helpers are right")
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent.parent)
+    args = parser.parse_args()
+    texts = {name: (args.folder / name).read_text(encoding="utf-8") for name in SCRIPTS}
+    first_seen = {}
+    differences = []
+    for script in sorted(SCRIPTS, key=lambda name: name != args.source):
+        for name, text in helpers(texts[script]).items():
+            if name not in first_seen:
+                first_seen[name] = script, text
+            origin, original = first_seen[name]
+            if text != original and origin == args.source:
+                texts[script] = texts[script].replace(text, original)
+                (args.folder / script).write_text(texts[script], encoding="utf-8")
+                print(f"copied {name} to {script}")
+            elif text != original:
+                differences.append(f"{name} differs between {origin} and {script}")
+    sys.exit("\n".join(differences) or 0)
+
+
+if __name__ == "__main__":
+    main()
