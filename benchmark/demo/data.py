@@ -1,0 +1,76 @@
+"""The data stage: the base model finishes each opening, and the classifier turns its sentences into pairs."""
+
+import itertools
+import json
+import random
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from benchmark.demo import models
+
+# Shown to the base model only, which otherwise drifts from opinions to release dates.
+CONTEXT = "My review of the movie: "
+SAMPLES_PER_OPENING = 8
+SENTENCE_TOKENS = 12
+TEMPERATURE = 0.8
+CONFIDENCE = 0.9
+
+Row = dict[str, str]
+
+
+def first_sentence(text: str) -> str | None:
+    """The completion up to its full stop, or None if it has no word or something else ends it first."""
+    match = re.match(r"[ ,'-]+\w[\w ,;'-]*[.!]", text)
+    return match.group() if match else None
+
+
+def make_pairs(rows: list[Row], scores: list[float]) -> list[Row]:
+    """Pair each opening's clearly positive completions with its clearly negative ones, reusing the fewer."""
+    positive: dict[str, list[str]] = defaultdict(list)
+    negative: dict[str, list[str]] = defaultdict(list)
+    for row, score in zip(rows, scores, strict=True):
+        if max(score, 1 - score) >= CONFIDENCE:
+            (positive if score > 0.5 else negative)[row["prompt"]].append(row["completion"])
+    pairs = []
+    for prompt, chosen in positive.items():
+        sides = zip(itertools.cycle(chosen), itertools.cycle(negative[prompt]))
+        for better, worse in itertools.islice(sides, max(len(chosen), len(negative[prompt]))):
+            pairs.append({"prompt": prompt, "chosen": better, "rejected": worse})
+    return pairs
+
+
+def split_pairs(pairs: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
+    """Hold out the pairs of one opening in eight, so that no sentence is on both sides."""
+    openings = sorted({pair["prompt"] for pair in pairs})
+    if len(openings) < 2:
+        raise SystemExit(f"Only {len(openings)} openings gave a positive and a negative sentence: raise --scale")
+    held_out = set(random.Random(seed).sample(openings, max(1, len(openings) // 8)))
+    return [p for p in pairs if p["prompt"] not in held_out], [p for p in pairs if p["prompt"] in held_out]
+
+
+def sample_sentences(model_name: str, openings: list[str], seed: int) -> list[Row]:
+    """The distinct whole sentences among the base model's completions."""
+    model, tokenizer = models.load(model_name)
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    stop_ids = {token for token, piece in enumerate(pieces) if re.search(r'[.!?"\n|]', piece)}
+    prompts = tokenizer([CONTEXT + opening for opening in openings]).input_ids
+    samples = models.sample(model, prompts, SAMPLES_PER_OPENING, SENTENCE_TOKENS, TEMPERATURE, stop_ids, seed)
+    sentences = dict.fromkeys(
+        (openings[i // SAMPLES_PER_OPENING], first_sentence(tokenizer.decode(each.ids)))
+        for i, each in enumerate(samples)
+    )
+    return [{"prompt": prompt, "completion": sentence} for prompt, sentence in sentences if sentence]
+
+
+def write_data(folder: Path, model_name: str, openings: list[str], seed: int) -> None:
+    rows = sample_sentences(model_name, openings, seed)
+    pairs = make_pairs(rows, models.p_positive([row["prompt"] + row["completion"] for row in rows]))
+    train, validation = split_pairs(pairs, seed)
+    # SFT sees both sides of each pair: it learns to write one sentence and stop, and no preference.
+    sft = [{"prompt": pair["prompt"], "completion": pair[side]} for pair in train for side in ("chosen", "rejected")]
+    print(f"{len(rows)} sentences, {len(train)} training and {len(validation)} validation pairs (model-labelled)")
+    files = {"sft": sft, "pairs": train, "validation_pairs": validation, "prompts": [{"prompt": p} for p in openings]}
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
