@@ -15,7 +15,7 @@ import torch
 import tyro
 
 from benchmark.speed import report, workload
-from benchmark.speed.arithmetic import RLOO_K, SHAPES, padding_share
+from benchmark.speed.arithmetic import RLOO_K, SHAPES, Shape, padding_share
 from benchmark.speed.job import Job, Setting
 from benchmark.speed.options import Options
 from benchmark.speed.runs import run_ours
@@ -29,6 +29,7 @@ RECIPES = {
     "online_dpo": (8, 128),
     "ppo": (16, 512),
 }
+LETTERS = Shape(layers=1, hidden=64, heads=1, vocabulary=512)  # padding depends on lengths alone
 # One thread each, since scripts run side by side. glibc hands freed tensors straight back, so resident means live.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 LIVE_MEMORY = ONE_THREAD | {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -43,18 +44,30 @@ COLUMNS = {
 }
 
 
+def in_letters(example: workload.Example) -> workload.Example:
+    """A row of the same token lengths for a tokenizer of single bytes, whose model has next to no head to compute."""
+    if len(example.row) == 1:
+        return replace(
+            example, row={"prompt": "p" * (example.prompt - 1) + workload.COUNTDOWN[example.responses[0]][0]}
+        )
+    columns = [column for column in example.row if column != "prompt"]
+    responses = {column: column[0] * (n - 1) for column, n in zip(columns, example.responses, strict=True)}
+    return replace(example, row={"prompt": "p" * example.prompt, **responses})
+
+
 def measure(script: str, examples: list[workload.Example], folder: Path) -> report.Result:
     rows = folder / f"{script}.jsonl"
     micro_batch, batch_size = RECIPES[script]
-    lengths = workload.save_batch(workload.choose(script, examples, batch_size, typical=False), rows)
-    job = Job(script, str(folder / "x1"), str(rows), batch_size, Setting(micro_batch), updates=1)
+    sample = workload.choose(script, examples, batch_size, typical=False)
+    lengths = workload.save_batch([in_letters(example) for example in sample], rows)
+    job = Job(script, str(folder / "letters"), str(rows), batch_size, Setting(micro_batch), updates=1)
     recipe = run_ours(job, ONE_THREAD)
 
     size = 2 * RLOO_K if script == "rloo" else 4
     batch = workload.choose(script, examples, size)
     workload.save_batch(batch, rows)
     rollout_batch = size if script in workload.RESPONSES_PER_PROMPT else None
-    job = replace(job, batch_size=size, setting=Setting(size // 2, rollout_batch), updates=2)
+    job = replace(job, models=str(folder / "x1"), batch_size=size, setting=Setting(size // 2, rollout_batch), updates=2)
     base = run_ours(job, LIVE_MEMORY)
     wide = run_ours(replace(job, models=str(folder / "x3")), LIVE_MEMORY)
     workload.save_batch(10 * batch, rows)
@@ -78,6 +91,7 @@ def main(args: Options) -> None:
     with tempfile.TemporaryDirectory(dir=args.out.resolve()) as scratch:
         folder = Path(scratch)
         tokenizer = workload.prepare(args.data, folder, shape.vocabulary)
+        workload.save_models(LETTERS, workload.train_tokenizer([], LETTERS.vocabulary), folder / "letters")
         workload.save_models(shape, tokenizer, folder / "x1")
         workload.save_models(replace(shape, vocabulary=3 * shape.vocabulary), tokenizer, folder / "x3")
         with ThreadPoolExecutor(1 if torch.cuda.is_available() else len(os.sched_getaffinity(0))) as pool:
