@@ -95,7 +95,7 @@ def main(args: Args) -> None:
     for script in args.scripts:
         install_peer(script)
     args.out.mkdir(parents=True, exist_ok=True)
-    results = {}
+    results: dict[str, report.Result] = {}
     with tempfile.TemporaryDirectory(dir=args.out.resolve()) as scratch:
         folder = Path(scratch)
         tokenizer = workload.prepare(args.data, folder, SHAPES[args.model].vocabulary)
