@@ -519,7 +519,7 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
     model.untrained = sorted(info["missing_keys"])
     allowed = [[], ["score.weight"]] if new_head else [[]]
     require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
-    return model.eval().requires_grad_(train)
+    return model.eval().requires_grad_(train and not args.lora_r)
 
 
 def make_trainable(args: Args, model: Model) -> Model:
@@ -861,6 +861,7 @@ class Sampler:
                 seed=args.seed,
                 enforce_eager=not self.gpu,
                 enable_sleep_mode=self.gpu,
+                enable_extensible_kv_cache=False,  # or training could not use the memory that sleep frees
             )
             if zero_stage() == 3:
                 AcceleratorState().deepspeed_plugin.set_deepspeed_weakref()

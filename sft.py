@@ -563,7 +563,7 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
     model.untrained = sorted(info["missing_keys"])
     allowed = [[], ["score.weight"]] if new_head else [[]]
     require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
-    return model.eval().requires_grad_(train)
+    return model.eval().requires_grad_(train and not args.lora_r)
 
 
 def make_trainable(args: Args, model: Model) -> Model:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 BETA, LETTERS = 0.5, "abcd"
 REWARD = """
 def reward(completions, **columns):
-    return [0.6 * text.count("a") - 0.5 * text.count("b") + 0.8 * text.endswith("cd") for text in completions]
+    return [0.6 * text.count("a") - 0.5 * text.count("b") + 0.8 * ("cd" in text) for text in completions]
 """
 TEXTS = ["".join(letters) for n in range(4) for letters in itertools.product(LETTERS, repeat=n)]
 exec(REWARD, NAMES := {})

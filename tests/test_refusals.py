@@ -13,7 +13,7 @@ from transformers import T5Config
     ("script", "changes", "words"),
     [
         ("ppo", dict(temperature=0), ["--temperature"]),
-        ("ppo", dict(response_length=250), ["--response_length", "290", "256"]),
+        ("ppo", dict(response_length=250), ["--response_length", "289", "256"]),
         ("ppo", dict(reward_model_path=None, reward_fn=None), ["--reward_model_path", "--reward_fn"]),
         ("ppo", dict(missing_eos_score=-1), ["--missing_eos_score", "--missing_eos_penalty"]),
         ("ppo", dict(reward_fn="nowhere.py:f"), ["--reward_fn", "nowhere.py"]),
