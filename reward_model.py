@@ -309,7 +309,8 @@ def read_file(path: Path, version: object) -> Iterator[dict[str, str]]:
                 raise ValueError(f"the header names a column twice: {header}")
             for cells in table:
                 if any(cells[len(header) :]):
-                    raise ValueError(f"line {reader.line_num} has more cells than the header (first line) {header}")
+                    fix = "quote cells that hold the separator, and leave no title above the header"
+                    raise ValueError(f"line {reader.line_num} has more cells than the header {header}: {fix}")
                 yield {"json": json.dumps(dict(itertools.zip_longest(header, cells[: len(header)])))}
         elif first.lstrip().startswith("["):
             yield from ({"json": json.dumps(row)} for row in json.loads("".join(lines)))
@@ -318,7 +319,8 @@ def read_file(path: Path, version: object) -> Iterator[dict[str, str]]:
 
 
 def load_rows(name: str, config: str | None, split: str) -> Dataset:
-    path = next(iter(sorted(Path(name).glob(f"{split}.*"))), Path(name))  # a folder may hold one file per split
+    files = list(Path(name).glob(f"{split}*"))
+    path = files[0] if len(files) == 1 else Path(name)  # a folder may hold one file per split
     if not path.is_file():
         if re.search(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", name):
             raise FileNotFoundError("no such file")
@@ -343,7 +345,10 @@ def tokenize_record(record: dict, index: int, tokenize: Callable[[dict], Row | s
                 raise ValueError("image inputs are not supported")
             row = tokenize(record)
     except KeyError as column:
-        raise ValueError(f"row {index + 1} has no column {column}, only {list(record)}: rename or add it") from None
+        fix = "rename or add it, and leave no title above a table's header"
+        raise ValueError(f"row {index + 1} has no column {column}, only {list(record)}: {fix}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"row {index + 1} is not a line of JSON ({error.msg} at character {error.pos + 1})") from None
     except Exception as error:
         raise ValueError(f"row {index + 1}: {error}") from None
     skipped, row = (row, Row([], [])) if isinstance(row, str) else ("", row)
