@@ -99,8 +99,11 @@ stage() {
 
 evaluate() {
   wanted evaluate || return 0
+  if [[ -n ${REWARD_MODEL:-} ]] || finished reward_model || wanted reward_model; then
+    set -- --reward_model_path "$REWARD" "$@"
+  fi
   run evaluate python -m benchmark.evaluate --sft_model_path "$SFT" ${POLICIES[@]+--checkpoints "${POLICIES[@]}"} \
-    --reward_model_path "$REWARD" --dataset_name "$OUT/data/sft/validation.jsonl" --max_samples "$EVAL_ROWS" \
+    --dataset_name "$OUT/data/sft/validation.jsonl" --max_samples "$EVAL_ROWS" \
     --output_dir "$RUN/evaluation" --seed "$SEED" --dtype "$DTYPE" "$@"
 }
 

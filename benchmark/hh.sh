@@ -9,7 +9,7 @@ TASK=hh PRESET=${1:-}
 SFT_BATCH=64 PAIR_BATCH=64 ONLINE_DPO_BATCH=128 RL_BATCH=512
 SFT_LR=5e-7 REWARD_LR=3e-6 DPO_LR=5e-7 ONLINE_DPO_LR=5e-7 PPO_LR=3e-6 RLOO_LR=1e-6
 WARMUP=150 PPO_EPOCHS=4 RESPONSE_LENGTH=256
-EVAL_TEMPERATURE=0.7 EVAL_STEPS=200 SAVE_STEPS=50 PUBLISHED="--published hh-$PRESET"
+EVAL_STEPS=200 SAVE_STEPS=100 PUBLISHED="--published hh-$PRESET"
 case $PRESET in
   1b) : "${MICRO:=16}" ;;
   2.8b) : "${MICRO:=8}" ;;
@@ -18,12 +18,12 @@ case $PRESET in
     : "${MODEL:=EleutherAI/pythia-70m-deduped}" "${ROWS:=2000}" "${EPISODES:=512}"
     : "${EVAL_ROWS:=128}" "${EVAL_PAIRS:=512}" "${MICRO:=4}"
     SFT_BATCH=16 PAIR_BATCH=16 ONLINE_DPO_BATCH=8 RL_BATCH=16
-    SFT_LR=1e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=3e-5 PPO_LR=3e-5 RLOO_LR=3e-5
-    WARMUP=4 PPO_EPOCHS=1 RESPONSE_LENGTH=128 EVAL_STEPS=1000 PUBLISHED=
+    SFT_LR=1e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=2e-5 PPO_LR=2e-5 RLOO_LR=2e-5
+    WARMUP=4 PPO_EPOCHS=1 RESPONSE_LENGTH=128 PUBLISHED=
     ;;
   smoke)
     : "${MODEL:=EleutherAI/pythia-14m}" "${ROWS:=8}" "${EPISODES:=8}" "${EVAL_ROWS:=4}" "${EVAL_PAIRS:=4}" "${MICRO:=2}"
-    SFT_BATCH=4 PAIR_BATCH=4 ONLINE_DPO_BATCH=2 RL_BATCH=4 WARMUP=0 PPO_EPOCHS=2 RESPONSE_LENGTH=16 PUBLISHED=
+    SFT_BATCH=4 PAIR_BATCH=4 ONLINE_DPO_BATCH=2 RL_BATCH=4 WARMUP=0 PPO_EPOCHS=1 RESPONSE_LENGTH=8 PUBLISHED=
     ;;
   *) echo "usage: $0 smoke|cpu|1b|2.8b|6.9b" >&2 && exit 2 ;;
 esac
@@ -52,7 +52,7 @@ for seed in $SEEDS; do
   stage online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $ONLINE_DPO_BATCH) --total_episodes $PAIRS --learning_rate $ONLINE_DPO_LR --lr_scheduler_type linear \
     --warmup_steps $((PAIRS / ONLINE_DPO_BATCH / 10)) $ADAM --max_grad_norm 1 --beta 0.1 \
-    --reward_model_path "$REWARD" $ROLLOUT --temperature 0.9 --missing_eos_penalty 1
+    --reward_model_path "$REWARD" $ROLLOUT --temperature 0.9 --missing_eos_score -1
 
   stage ppo accelerate launch "${LAUNCH[@]}" ppo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $RL_BATCH 1) --total_episodes "$EPISODES" --learning_rate $PPO_LR --lr_scheduler_type linear \
@@ -64,6 +64,6 @@ for seed in $SEEDS; do
     --warmup_steps $((EPISODES / RL_BATCH * 3 / 100)) $ADAM --max_grad_norm 1 --num_ppo_epochs 1 --rloo_k 2 \
     --kl_coef 0.1 --reward_model_path "$REWARD" $ROLLOUT --temperature 0.7 --missing_eos_score -1
 
-  evaluate --max_prompt_length 256 --response_length $RESPONSE_LENGTH --temperature $EVAL_TEMPERATURE --judge_task chat
+  evaluate --max_prompt_length 256 --response_length $RESPONSE_LENGTH --temperature 0.7 --judge_task chat
 done
 report $PUBLISHED

@@ -104,5 +104,5 @@ def draw_evaluations(evaluations: dict[str, list[Row]]) -> Figure:
 def save_plots(runs: list[Run], evaluations: dict[str, list[Row]], out: Path) -> None:
     if runs:
         draw_curves(runs).savefig(out / "curves.png", dpi=90)
-    if evaluations:
+    if any("judge" in seed for seeds in evaluations.values() for seed in seeds):
         draw_evaluations(evaluations).savefig(out / "evaluation.png", dpi=90)

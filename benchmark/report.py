@@ -2,7 +2,7 @@
 
     python -m benchmark.report runs/tldr-1b --out runs/tldr-1b/report --published tldr-1b
 
-Writes OUT/results.md, OUT/curves.png and, where there are evaluations, OUT/evaluation.png.
+Writes OUT/results.md, OUT/curves.png and, where an evaluation had a judge, OUT/evaluation.png.
 """
 
 import sys

@@ -8,8 +8,8 @@ TASK=tldr PRESET=${1:-}
 # The published values. Batches are global: rows, pairs, or completions in PPO and RLOO.
 SFT_BATCH=128 PAIR_BATCH=64 ONLINE_DPO_BATCH=128 PPO_BATCH=512 RLOO_BATCH=4096
 SFT_LR=3e-6 REWARD_LR=3e-6 DPO_LR=3e-6 ONLINE_DPO_LR=5e-7 RL_LR=3e-6
-PPO_EPOCHS=4 RLOO_EPOCHS=2 SFT_LOSS=--train_on_prompt
-EVAL_TEMPERATURE=0 EVAL_STEPS=200 SAVE_STEPS=50 PUBLISHED="--published tldr-$PRESET"
+PPO_EPOCHS=4 RLOO_EPOCHS=2 SFT_LOSS=--train_on_prompt ONLINE_DPO_EOS="--missing_eos_penalty 1"
+EVAL_TEMPERATURE=0 EVAL_LENGTH=128 EVAL_STEPS=200 SAVE_STEPS=100 PUBLISHED="--published tldr-$PRESET"
 case $PRESET in
   1b) : "${MICRO:=16}" ;;
   2.8b) : "${MICRO:=8}" ;;
@@ -18,13 +18,14 @@ case $PRESET in
     : "${MODEL:=EleutherAI/pythia-70m-deduped}" "${ROWS:=2000}" "${EPISODES:=512}"
     : "${EVAL_ROWS:=128}" "${EVAL_PAIRS:=512}" "${MICRO:=4}"
     SFT_BATCH=16 PAIR_BATCH=16 ONLINE_DPO_BATCH=8 PPO_BATCH=16 RLOO_BATCH=16
-    SFT_LR=2e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=3e-5 RL_LR=3e-5
-    PPO_EPOCHS=1 RLOO_EPOCHS=1 SFT_LOSS=
-    EVAL_TEMPERATURE=0.7 EVAL_STEPS=1000 SAVE_STEPS=50 PUBLISHED=
+    SFT_LR=2e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=2e-5 RL_LR=2e-5
+    PPO_EPOCHS=1 RLOO_EPOCHS=1 SFT_LOSS= ONLINE_DPO_EOS="--missing_eos_score -1"
+    EVAL_TEMPERATURE=0.7 EVAL_LENGTH=53 PUBLISHED=
     ;;
   smoke)
     : "${MODEL:=EleutherAI/pythia-14m}" "${ROWS:=8}" "${EPISODES:=8}" "${EVAL_ROWS:=4}" "${EVAL_PAIRS:=4}" "${MICRO:=2}"
-    SFT_BATCH=4 PAIR_BATCH=4 ONLINE_DPO_BATCH=2 PPO_BATCH=4 RLOO_BATCH=4 PPO_EPOCHS=2 PUBLISHED=
+    SFT_BATCH=4 PAIR_BATCH=4 ONLINE_DPO_BATCH=2 PPO_BATCH=4 RLOO_BATCH=4 PPO_EPOCHS=1
+    SFT_LOSS= EVAL_TEMPERATURE=0.7 EVAL_LENGTH=8 PUBLISHED=
     ;;
   *) echo "usage: $0 smoke|cpu|1b|2.8b|6.9b" >&2 && exit 2 ;;
 esac
@@ -56,7 +57,7 @@ for seed in $SEEDS; do
   stage online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $ONLINE_DPO_BATCH) --total_episodes $PAIRS --learning_rate $ONLINE_DPO_LR $TRL \
     --warmup_steps $((PAIRS / ONLINE_DPO_BATCH / 10)) --max_grad_norm 1 --beta 0.1 \
-    --reward_model_path "$REWARD" $ROLLOUT --temperature 0.9 --missing_eos_penalty 1
+    --reward_model_path "$REWARD" $ROLLOUT --temperature 0.9 $ONLINE_DPO_EOS
 
   stage ppo accelerate launch "${LAUNCH[@]}" ppo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $PPO_BATCH 1) --total_episodes "${EPISODES:-1000000}" --learning_rate $RL_LR --lr_scheduler_type linear \
@@ -68,6 +69,6 @@ for seed in $SEEDS; do
     --warmup_steps 0 --max_grad_norm 0 --num_ppo_epochs $RLOO_EPOCHS --rloo_k 2 --kl_coef 0.03 --cliprange 0.2 \
     --reward_model_path "$REWARD" $ROLLOUT --temperature 0.7 --missing_eos_score -1
 
-  evaluate --max_prompt_length 512 --response_length 128 --temperature $EVAL_TEMPERATURE --judge_task summary
+  evaluate --max_prompt_length 512 --response_length $EVAL_LENGTH --temperature $EVAL_TEMPERATURE --judge_task summary
 done
 report $PUBLISHED

@@ -2,7 +2,7 @@
 # A chat model on UltraFeedback, whose preferences are model-labelled (GPT-4): benchmark/ultrafeedback.sh PRESET
 # The model is already instruction-tuned, so it stands in for the SFT stage. Every setting is ours.
 set -euo pipefail
-TASK=ultrafeedback PRESET=${1:-} EVAL_STEPS=200 SAVE_STEPS=50
+TASK=ultrafeedback PRESET=${1:-} EVAL_STEPS=200 SAVE_STEPS=100
 case $PRESET in
   1.5b)
     : "${MODEL:=Qwen/Qwen2.5-1.5B-Instruct}" "${EPISODES:=122880}" "${EVAL_ROWS:=256}" "${EVAL_PAIRS:=2000}"
@@ -34,7 +34,7 @@ for seed in $SEEDS; do
 
   stage rloo accelerate launch "${LAUNCH[@]}" rloo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $RLOO_BATCH 1) --total_episodes "$EPISODES" --learning_rate 1e-6 --max_grad_norm 1 --num_ppo_epochs 1 \
-    --rloo_k 2 --kl_coef 0.03 --reward_model_path "$REWARD" $LENGTHS --temperature 0.7 --missing_eos_penalty 1 \
+    --rloo_k 2 --kl_coef 0.03 --reward_model_path "$REWARD" $LENGTHS --temperature 0.7 --missing_eos_score -2 \
     --local_rollout_forward_batch_size $((16 * MICRO))
 
   evaluate $LENGTHS --temperature 0.7 --judge_task chat

@@ -81,6 +81,21 @@ def test_chat_prompts_go_through_the_template():
     assert encode_prompt(tokenizer, [{"role": "user", "content": "dog ran"}], 9) == [3, 5, 7]
 
 
+def test_chat_rows_are_evaluated(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} home"
+    tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
+    tiny_model(tmp_path / "reward", reward=True)
+    for name in ("sft", "reward"):
+        tokenizer.save_pretrained(tmp_path / name)
+    row = {"prompt": [{"role": "user", "content": "dog"}], "completion": [{"role": "assistant", "content": "cat sat"}]}
+    result = run(tmp_path, "--reward_model_path", tmp_path / "reward", rows=[row])
+    assert result["rougeL"][0] == pytest.approx(1 / 3)
+    assert result["reference_score"][0] == RewardModel(str(tmp_path / "reward"), "float32").score(
+        "dog home", "cat sat", 9
+    )
+
+
 def test_a_reward_model_judges_and_a_tie_is_half(tmp_path):
     tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
     reward = tiny_model(tmp_path / "reward", reward=True)

@@ -106,6 +106,7 @@ def test_finished_stages_are_skipped_and_broken_ones_resumed(tmp_path):
     assert list(commands) == ["benchmark.prepare", "ppo", "benchmark.evaluate"]
     assert (commands["ppo"].resume, commands["ppo"].seed, commands["ppo"].kl_coef) == (True, 7, 0.2)
     assert list(commands["benchmark.evaluate"].checkpoints) == ["dpo", "ppo"]
+    assert commands["benchmark.evaluate"].reward_model_path is None  # none was trained or named
 
 
 def test_slurm_gives_each_array_task_one_seed(tmp_path):
