@@ -65,7 +65,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 Model = Any  # a transformers model, or an engine's wrapper around one
 Text = str | list[dict]  # plain text, or chat messages
 MAX_ROW_CHARACTERS = 1_000_000
-LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**23
+LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**24
 NUM_SAMPLES = 8  # generations logged at each evaluation
 
 
@@ -290,11 +290,18 @@ class Row:
 class Encoder:
     """A model's tokenizer, with the ids that end a response and the length of its context."""
 
-    def __init__(self, flag: str, name: str, revision: str | None = None) -> None:
+    def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
         with blame(f"{flag} {name}"):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
+        if len(self.tokenizer) <= len(
+            self.tokenizer.all_special_ids
+        ):  # what transformers builds when files are missing
+            fits = spare_tokenizer and len(spare_tokenizer) <= config.get_text_config().vocab_size
+            require(fits, f"{flag} {name} has no tokenizer files")
+            say(f"warning: {name} has no tokenizer files, and is taken to have the policy's vocabulary")
+            self.tokenizer = spare_tokenizer
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         self.bos = [i for i in self.tokenizer("a").input_ids[:1] if i == self.tokenizer.bos_token_id]
         stops = [self.tokenizer.eos_token_id]
@@ -330,11 +337,11 @@ class Encoder:
         return ids[len(newline) :] if ids[: len(newline)] == newline else self.encode(text)
 
     def with_eos(self, ids: list[int]) -> list[int]:
-        """Make `ids` end in one stop id. Templates often write a newline after it."""
-        stops = [i for i, token in enumerate(ids) if token in self.stop_ids]
-        if stops and not self.tokenizer.decode(ids[stops[-1] :], skip_special_tokens=True).strip():
-            return ids[: stops[-1] + 1]
-        return ids if stops[-1:] == [len(ids) - 1] else ids + self.stop_ids[:1]
+        """Make `ids` end in one stop id. Templates often write a newline or a second one after it."""
+        for i, token in enumerate(ids):
+            if token in self.stop_ids and not self.tokenizer.decode(ids[i + 1 :], skip_special_tokens=True).strip():
+                return ids[: i + 1]
+        return ids + self.stop_ids[:1]
 
     def keep_end(self, ids: list[int], length: int) -> list[int]:
         """Cut from the left, sparing a BOS."""
@@ -534,12 +541,15 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
 
 
 def make_trainable(args: Args, model: Model) -> Model:
+    backbone = getattr(model.base_model, "language_model", model.base_model)
+    for part in model.base_model.children() if backbone is not model.base_model else []:
+        part.requires_grad_(part is backbone and not args.lora_r)  # a vision tower gets no gradient, and would stop DDP
     if args.lora_r:
         import peft
 
         torch.manual_seed(args.seed)
         lora = peft.LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules="all-linear")
-        peft.inject_adapter_in_model(lora, model.base_model)
+        peft.inject_adapter_in_model(lora, backbone)
         for name, parameter in model.eval().named_parameters():
             parameter.requires_grad_("lora_" in name or name.startswith("score."))
             if parameter.requires_grad and zero_stage() is None:  # DeepSpeed keeps fp32 copies of its own
@@ -699,14 +709,14 @@ def attention_window(model: Model) -> float:
     layers = DynamicCache(config=model.config).layers
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         return 0
-    windows = [getattr(layer, "sliding_window", math.inf) for layer in layers]
-    return min([*windows, getattr(model.config, "window_size", math.inf)])
+    return min((getattr(layer, "sliding_window", math.inf) for layer in layers), default=math.inf)
 
 
 @torch.no_grad()
 def check_sharing(name: str, model: Model, length: int, k: int, response_length: int) -> None:
     """Share prompts only if the last of k responses comes out as it does alone, at the run's greatest length."""
-    model.share_prompts = k > 1 and attention_window(model) >= length
+    window = getattr(model.config, "window_size", math.inf) / k  # GPT-Neo's spans the row, not one sequence
+    model.share_prompts = k > 1 and min(window, attention_window(model)) >= length
     if model.share_prompts:
         rng, size = np.random.default_rng(0), min(response_length, length - 1)
         vocabulary = model.config.get_text_config().vocab_size
@@ -950,7 +960,8 @@ class RewardModel:
     """Reads the sampled ids if it has the policy's vocabulary, and otherwise the decoded text."""
 
     def __init__(self, args: Args, name: str, policy_encoder: Encoder, length: int) -> None:
-        self.encoder, self.decode = Encoder("--reward_model_path", name), policy_encoder.tokenizer.decode
+        self.encoder = Encoder("--reward_model_path", name, spare_tokenizer=policy_encoder.tokenizer)
+        self.policy_encoder = policy_encoder
         self.model = model = load_model(args, AutoModelForSequenceClassification, name, train=False)
         require(model.num_labels == 1, f"--reward_model_path {name} has {model.num_labels} outputs, and needs 1")
         tokenizers, self.causal = (self.encoder.tokenizer, policy_encoder.tokenizer), hasattr(model, "score")
@@ -958,24 +969,26 @@ class RewardModel:
         ours, theirs = ({token: i for token, i in t.get_vocab().items() if token not in pads} for t in tokenizers)
         self.reads_ids = self.causal and ours == theirs and length <= self.encoder.context
         say("reward model: reads " + ("the sampled ids" if self.reads_ids else "decoded text, with its own tokenizer"))
-        self.forward, self.stop_ids = freeze(Scorer(model) if self.causal else model), policy_encoder.stop_ids
+        self.forward = freeze(Scorer(model) if self.causal else model)
         check_sharing("reward model", model, length, args.num_samples if self.reads_ids else 1, args.response_length)
 
     def retokenize(self, row: Row, response: list[int]) -> list[int]:
-        encoder, prompt, finished = self.encoder, row.extras["columns"]["prompt"], response[-1] in self.stop_ids
-        decode = partial(self.decode, skip_special_tokens=True)  # after the prompt, so that no space is lost
-        text = decode(row.prompt + response[: -1 if finished else None])[len(decode(row.prompt)) :]
+        encoder, prompt = self.encoder, row.extras["columns"]["prompt"]
+        end = -1 if response[-1] in self.policy_encoder.stop_ids else None
+        decode = partial(self.policy_encoder.tokenizer.decode, skip_special_tokens=True)
+        text = decode(row.prompt + response[:end])[len(decode(row.prompt)) :]  # after the prompt, so no space is lost
         if isinstance(prompt, list):
             ids = encoder.encode(encoder.render([*prompt, {"role": "assistant", "content": text}]))
+            if not hasattr(self.model.config, "reward_offset"):  # not ours: it reads the whole template, not up to EOS
+                return encoder.keep_end(ids, encoder.context)
         elif self.causal:
             ids = encoder.prompt(prompt) + encoder.continuation(text)
-        if self.causal:
-            return encoder.keep_end(encoder.with_eos(ids)[: None if finished else -1], encoder.context)
-        if isinstance(prompt, list):
-            return encoder.keep_end(ids, encoder.context)
-        encoder.tokenizer.truncation_side = "left"
-        limit = min(encoder.context, encoder.tokenizer.model_max_length)
-        return encoder.tokenizer(prompt + text, truncation=True, max_length=limit).input_ids
+        else:
+            encoder.tokenizer.truncation_side = "left"
+            limit = min(encoder.context, encoder.tokenizer.model_max_length)
+            return encoder.tokenizer(prompt + text, truncation=True, max_length=limit).input_ids
+        ids = encoder.with_eos(ids)
+        return encoder.keep_end(ids if end else ids[:-1], encoder.context)
 
     def __call__(self, rows: list[Row]) -> Tensor:
         if self.reads_ids:
@@ -1115,7 +1128,7 @@ class Meter:
 
 
 def prepare(args: Args, accelerator: Accelerator, module: nn.Module) -> tuple[Model, Any]:
-    parameters = [parameter for parameter in module.to(accelerator.device).parameters() if parameter.requires_grad]
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     options: dict = dict(lr=args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay)
     return accelerator.prepare(module, torch.optim.AdamW(parameters, fused=True, **options))
 
@@ -1132,7 +1145,8 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
     """Add the gradient of `loss`, a micro-batch's part of the global mean, and step after the last micro-batch."""
     accelerator.backward(loss * args.gradient_accumulation_steps * accelerator.num_processes)  # the engines average
     if accelerator.sync_gradients:
-        norm = tensor(accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf) or 0.0)
+        norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+        norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
         counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
         meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
         optimizer.step()

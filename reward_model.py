@@ -243,11 +243,18 @@ class Row:
 class Encoder:
     """A model's tokenizer, with the ids that end a response and the length of its context."""
 
-    def __init__(self, flag: str, name: str, revision: str | None = None) -> None:
+    def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
         with blame(f"{flag} {name}"):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
+        if len(self.tokenizer) <= len(
+            self.tokenizer.all_special_ids
+        ):  # what transformers builds when files are missing
+            fits = spare_tokenizer and len(spare_tokenizer) <= config.get_text_config().vocab_size
+            require(fits, f"{flag} {name} has no tokenizer files")
+            say(f"warning: {name} has no tokenizer files, and is taken to have the policy's vocabulary")
+            self.tokenizer = spare_tokenizer
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         self.bos = [i for i in self.tokenizer("a").input_ids[:1] if i == self.tokenizer.bos_token_id]
         stops = [self.tokenizer.eos_token_id]
@@ -283,11 +290,11 @@ class Encoder:
         return ids[len(newline) :] if ids[: len(newline)] == newline else self.encode(text)
 
     def with_eos(self, ids: list[int]) -> list[int]:
-        """Make `ids` end in one stop id. Templates often write a newline after it."""
-        stops = [i for i, token in enumerate(ids) if token in self.stop_ids]
-        if stops and not self.tokenizer.decode(ids[stops[-1] :], skip_special_tokens=True).strip():
-            return ids[: stops[-1] + 1]
-        return ids if stops[-1:] == [len(ids) - 1] else ids + self.stop_ids[:1]
+        """Make `ids` end in one stop id. Templates often write a newline or a second one after it."""
+        for i, token in enumerate(ids):
+            if token in self.stop_ids and not self.tokenizer.decode(ids[i + 1 :], skip_special_tokens=True).strip():
+                return ids[: i + 1]
+        return ids + self.stop_ids[:1]
 
     def keep_end(self, ids: list[int], length: int) -> list[int]:
         """Cut from the left, sparing a BOS."""
@@ -426,13 +433,13 @@ def is_empty(answer: Text) -> bool:
 
 def encode_answer(encoder: Encoder, prompt: Text, answer: Text) -> list[int]:
     """The ids that follow `encoder.prompt(prompt)`, so that training sees the prompt as generation will."""
-    if isinstance(prompt, list):
-        opening = encoder.render(prompt, add_generation_prompt=True)
-        whole = encoder.render(prompt + as_chat(answer, "assistant"))
-        if not whole.startswith(opening):
-            raise ValueError("the chat template's generation prompt is no prefix of the whole chat: use plain text")
-        answer = whole[len(opening) :]
-    return encoder.with_eos(encoder.continuation(str(answer)))
+    if isinstance(prompt, str):
+        return encoder.with_eos(encoder.continuation(str(answer)))
+    for context in (prompt, prompt[-1:]):  # some templates write earlier turns differently once an answer follows
+        opening = encoder.render(context, add_generation_prompt=True)
+        if (chat := encoder.render(context + as_chat(answer, "assistant"))).startswith(opening):
+            return encoder.with_eos(encoder.continuation(chat[len(opening) :]))
+    raise ValueError("the chat template's generation prompt is no prefix of the whole chat: use plain text")
 
 
 def fit(encoder: Encoder, row: Row, max_prompt_length: int, max_length: int) -> Row:
@@ -546,12 +553,15 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
 
 
 def make_trainable(args: Args, model: Model) -> Model:
+    backbone = getattr(model.base_model, "language_model", model.base_model)
+    for part in model.base_model.children() if backbone is not model.base_model else []:
+        part.requires_grad_(part is backbone and not args.lora_r)  # a vision tower gets no gradient, and would stop DDP
     if args.lora_r:
         import peft
 
         torch.manual_seed(args.seed)
         lora = peft.LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules="all-linear")
-        peft.inject_adapter_in_model(lora, model.base_model)
+        peft.inject_adapter_in_model(lora, backbone)
         for name, parameter in model.eval().named_parameters():
             parameter.requires_grad_("lora_" in name or name.startswith("score."))
             if parameter.requires_grad and zero_stage() is None:  # DeepSpeed keeps fp32 copies of its own
@@ -636,14 +646,14 @@ def attention_window(model: Model) -> float:
     layers = DynamicCache(config=model.config).layers
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         return 0
-    windows = [getattr(layer, "sliding_window", math.inf) for layer in layers]
-    return min([*windows, getattr(model.config, "window_size", math.inf)])
+    return min((getattr(layer, "sliding_window", math.inf) for layer in layers), default=math.inf)
 
 
 @torch.no_grad()
 def check_sharing(name: str, model: Model, length: int, k: int, response_length: int) -> None:
     """Share prompts only if the last of k responses comes out as it does alone, at the run's greatest length."""
-    model.share_prompts = k > 1 and attention_window(model) >= length
+    window = getattr(model.config, "window_size", math.inf) / k  # GPT-Neo's spans the row, not one sequence
+    model.share_prompts = k > 1 and min(window, attention_window(model)) >= length
     if model.share_prompts:
         rng, size = np.random.default_rng(0), min(response_length, length - 1)
         vocabulary = model.config.get_text_config().vocab_size
@@ -725,7 +735,7 @@ class Meter:
 
 
 def prepare(args: Args, accelerator: Accelerator, module: nn.Module) -> tuple[Model, Any]:
-    parameters = [parameter for parameter in module.to(accelerator.device).parameters() if parameter.requires_grad]
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     options: dict = dict(lr=args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay)
     return accelerator.prepare(module, torch.optim.AdamW(parameters, fused=True, **options))
 
@@ -742,7 +752,8 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
     """Add the gradient of `loss`, a micro-batch's part of the global mean, and step after the last micro-batch."""
     accelerator.backward(loss * args.gradient_accumulation_steps * accelerator.num_processes)  # the engines average
     if accelerator.sync_gradients:
-        norm = tensor(accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf) or 0.0)
+        norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+        norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
         counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
         meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
         optimizer.step()

@@ -136,10 +136,17 @@ def test_an_unknown_head_takes_the_plain_path(capsys):
     assert_same_values_and_gradients(model, rloo.Policy(model, 1.0, 0)(rows)[0].sum(1), expected)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gpt_neo", "lfm2"])
+@pytest.mark.parametrize("name", ["mistral", "lfm2"])
 def test_the_numeric_check_finds_what_a_config_does_not_tell(name, monkeypatch):
     monkeypatch.setattr(rloo, "attention_window", lambda model: 10**6)
     assert not checked(name).share_prompts
+
+
+def test_gpt_neos_window_must_hold_the_whole_row():
+    model = make_model("gpt_neo", **MODELS["gpt_neo"] | dict(window_size=64))
+    for length, shared in ((32, True), (50, False)):
+        rloo.check_sharing("policy", model, length, k=2, response_length=8)
+        assert model.share_prompts == shared
 
 
 def test_a_prompt_runs_once_and_logits_come_in_chunks():

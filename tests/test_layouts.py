@@ -4,8 +4,10 @@ import functools
 
 import pytest
 import torch
-from helpers import ONLINE, SCRIPTS, assert_refused, assert_same_run, launch, run
+from helpers import ONLINE, ROOT, SCRIPTS, assert_refused, assert_same_run, launch, run
 from safetensors.torch import load_file
+from tiny import EOS, make_model, make_tokenizer, save, write_rows
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 TWO_BY_TWO = dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, world_size=2)
 KILL_AT_RENAME = """
@@ -80,6 +82,20 @@ def test_lora_on_the_other_engines(engine, baseline, world, tmp_path):
     assert_same_run(result, baseline("ppo", lora_r=4))
 
 
+@pytest.mark.parametrize("lora_r", [0, 4])
+def test_ddp_leaves_a_vision_tower_alone(lora_r, world, tmp_path):
+    size = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    text = size | dict(vocab_size=64, num_key_value_heads=1, head_dim=16)
+    config = Gemma3Config(
+        text_config=text, vision_config=size | dict(image_size=8, patch_size=4), mm_tokens_per_image=4
+    )
+    start = save(tmp_path / "gemma", AutoModelForCausalLM.from_config(config))
+    flags = world.flags("dpo", model_name_or_path=start, lora_r=lora_r, **TWO_BY_TWO)
+    after, before = run("dpo", tmp_path / "out", flags, "ddp").weights, load_file(start / "model.safetensors")
+    moved = [name for name in before if not torch.equal(after[name], before[name])]
+    assert moved and all("language_model" in name for name in moved)
+
+
 def test_zero3_with_a_new_critic_head(baseline, world, tmp_path):
     result = run("ppo", tmp_path, world.flags("ppo", reward_model_path=None, **TWO_BY_TWO), "zero3")
     assert_same_run(result, baseline("ppo", reward_model_path=None))
@@ -92,8 +108,6 @@ def test_zero3_precomputes_the_reference(named, baseline, world, tmp_path):
 
 
 def test_zero3_with_unequal_chunk_counts(baseline, world, tmp_path):
-    from helpers import ROOT
-
     source = (ROOT / "sft.py").read_text().replace("\nLOGITS_PER_CHUNK = ", "\nLOGITS_PER_CHUNK = 200  # ")
     assert "= 200  # " in source
     (tmp_path / "sft.py").write_text(source)  # alone in an empty folder
@@ -102,8 +116,6 @@ def test_zero3_with_unequal_chunk_counts(baseline, world, tmp_path):
 
 
 def test_one_rank_stops_at_once_and_the_other_never(world, tmp_path):
-    from tiny import EOS, make_model, make_tokenizer, save, write_rows
-
     model, tokenizer = make_model("llama"), make_tokenizer()
     a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
     with torch.no_grad():  # a bigram model: "a" is followed by EOS, and "b" by "b"

@@ -49,7 +49,7 @@ def test_online_scripts_reach_the_optimum(script, temperature, start, tmp_path):
     reference = distribution(start, temperature=temperature)
     optimum = (reference + REWARDS / BETA).log_softmax(0)
     assert trained.exp().sum() == pytest.approx(1, abs=1e-5)
-    print(kl(trained, optimum), kl(reference, optimum))
+    print(f"KL from the optimum: {kl(reference, optimum):.4f} -> {kl(trained, optimum):.4f}")
     assert kl(trained, optimum) < 0.05 * kl(reference, optimum)
 
 
@@ -65,5 +65,5 @@ def test_dpo_reaches_the_optimum_from_bradley_terry_labels(start, tmp_path):
     flags = dict(model_name_or_path=start, dataset_name=write_rows(tmp_path / "data.jsonl", rows), beta=BETA)
     flags |= dict(per_device_train_batch_size=128, gradient_accumulation_steps=1, learning_rate=3e-3, max_steps=200)
     trained = distribution(run("dpo", tmp_path / "out", flags).folder, texts, eos_after=3).log_softmax(0)
-    print(kl(trained, optimum), kl(reference, optimum))
+    print(f"KL from the optimum: {kl(reference, optimum):.4f} -> {kl(trained, optimum):.4f}")
     assert kl(trained, optimum) < 0.05 * kl(reference, optimum)

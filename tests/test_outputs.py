@@ -6,7 +6,7 @@ import json
 import threading
 
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, assert_same_run, run
 from test_layouts import KILL_AT_RENAME
 from tiny import make_rows, write_rows
 
@@ -36,8 +36,6 @@ def test_the_folder_records_the_run(world, tmp_path):
 
 def test_resume_after_an_epoch_of_1000_rows(world, tmp_path):
     """Update 8 is the short batch that ends the first epoch."""
-    from helpers import assert_same_run
-
     data = write_rows(tmp_path / "rows.jsonl", make_rows(1000, seed=2))
     flags = world.flags(
         "sft", dataset_name=data, per_device_train_batch_size=128, max_steps=10, save_steps=2, resume=True

@@ -48,6 +48,8 @@ def test_unfit_models(world, tmp_path):
     two_outputs = make_model(reward=True)
     two_outputs.config.num_labels = 2
     refused("2 outputs", reward_model_path=save(tmp_path / "two", type(two_outputs)(two_outputs.config)))
+    make_model().save_pretrained(tmp_path / "bare")
+    refused("no tokenizer files", model_name_or_path=tmp_path / "bare")
     T5Config().save_pretrained(tmp_path / "t5")
     make_tokenizer().save_pretrained(tmp_path / "t5")
     refused("encoder-decoder", model_name_or_path=tmp_path / "t5")

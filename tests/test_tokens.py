@@ -1,5 +1,8 @@
 """From rows of text to token ids."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from tiny import BOS, CHATML, END, EOS, make_model, make_sentencepiece_tokenizer, make_tokenizer, save
@@ -70,6 +73,20 @@ def test_a_template_without_an_end_marker(encoder_for):
     assert example(encoder_for(template=template), {"messages": chat("q", "4", "r", "5")})[1] == "4\n5\n<eos>"
 
 
+def test_a_template_that_ends_with_a_second_stop(encoder_for):
+    template = CHATML.replace("{% endif %}", "{% else %}<eos>{% endif %}")
+    assert example(encoder_for(template=template), {"messages": chat("q", "4")})[1] == "4<|end|>"
+
+
+def test_a_template_that_writes_the_system_text_in_the_last_turn_only(encoder_for):
+    template = "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    template += "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}:{% endif %}"
+    template += "{{ m.content }}?{% else %}{{ m.content }}<eos>{% endif %}{% endfor %}"
+    encoder = encoder_for(template=template)
+    ids, trained = example(encoder, {"messages": [{"role": "system", "content": "s"}, *chat("q", "4")]})
+    assert (encoder.tokenizer.decode(ids), trained) == ("s:q?4<eos>", "4<eos>")
+
+
 def test_pad_is_eos_and_still_counts(encoder_for):
     row = dpo.tokenize_pair({"prompt": "a<eos>b", "chosen": "c", "rejected": "cde"}, encoder_for(pad="<eos>"), 9, 9)
     assert (row.prompt, row.responses) == ([5, 2, 6], [[7, 2], [7, 8, 9, 2]])
@@ -115,9 +132,6 @@ def test_transcripts_part_at_the_last_shared_marker(chosen, rejected, prompt):
 
 
 def test_every_row_comes_once_an_epoch_in_a_new_order(world, accelerator, encoder_for):
-    from functools import partial
-    from types import SimpleNamespace
-
     tokenize = partial(ppo.tokenize_prompt, encoder=encoder_for(), max_prompt_length=99)
     data = ppo.load_data("--data", str(world.train), None, "train", tokenize)
     args = SimpleNamespace(seed=1, batch_size=8, num_prompts=6)

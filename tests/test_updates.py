@@ -269,6 +269,33 @@ def test_a_reward_model_with_another_tokenizer_reads_text(kind, world, tmp_path)
     assert result.metric("train/objective/scores") == pytest.approx([total / 16], abs=1e-5)
 
 
+def test_a_reward_model_without_tokenizer_files_takes_the_policys(world, tmp_path):
+    make_model(reward=True).save_pretrained(tmp_path / "rm")
+    result, rollout = online_step("ppo", world, tmp_path, reward_model_path=tmp_path / "rm")
+    scores = [plain_score(world, make_model(reward=True), prompt, response) for prompt, [response] in rollout]
+    assert result.metric("train/objective/scores") == pytest.approx([sum(scores) / 16], abs=1e-5)
+    assert "no tokenizer files" in result.stderr
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_chat_reward_model_is_read_where_it_was_trained(ours, world, tmp_path):
+    """Ours learn their score at the end marker, and others at the newline that the template writes after it."""
+    policy = save(tmp_path / "policy", load(world.policy), make_tokenizer(template=CHATML))
+    tokenizer = make_tokenizer(LETTERS[::-1], template=CHATML)
+    scorer = make_model(reward=True, **({"reward_offset": 0.0} if ours else {}))
+    data = write_rows(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "q"}]}])
+    flags = dict(model_name_or_path=policy, dataset_name=data, reward_fn=None, missing_eos_penalty=None)
+    result, rollout = online_step(
+        "ppo", world, tmp_path, reward_model_path=save(tmp_path / "rm", scorer, tokenizer), **flags
+    )
+    total = 0
+    for _, [response] in rollout:
+        text = "<|start|>user\nq<|end|>\n<|start|>assistant\n" + TOKENIZER.decode(response, skip_special_tokens=True)
+        text += "<|end|>" * (response[-1] in world.stop_ids) if ours else "<|end|>\n"
+        total += scorer(torch.tensor([tokenizer(text).input_ids])).logits.item()
+    assert result.metric("train/objective/scores") == pytest.approx([total / 16], abs=1e-5)
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_chat_rows(script, world, tmp_path):
     """UltraFeedback's layout, with a template whose end marker is no declared EOS."""
