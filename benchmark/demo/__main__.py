@@ -20,6 +20,7 @@ import tyro
 
 from benchmark.demo import data, prompts, report, stages
 from benchmark.demo.evaluate import evaluate
+from benchmark.files import read_rows, write_rows
 
 
 @dataclass
@@ -53,8 +54,7 @@ def once(folder: Path, name: str, work: Callable[[], Any]) -> Any:
         print(f"\n== {title}", flush=True)
         start = time.perf_counter()
         record = {"result": work(), "seconds": round(time.perf_counter() - start)}
-        path.with_suffix(".tmp").write_text(json.dumps(record, indent=1))
-        path.with_suffix(".tmp").replace(path)
+        write_rows(path, [record])
         print(f"== {title} took {record['seconds']} s")
     return json.loads(path.read_text())["result"]
 
@@ -84,7 +84,7 @@ def main(args: Args) -> None:
             )
             results.append(report.Result(stage.script, stage.beta, rows))
 
-    metrics = map(json.loads, (args.out / "reward_model" / "metrics.jsonl").read_text().splitlines())
+    metrics = read_rows(args.out / "reward_model" / "metrics.jsonl")
     report.write_report(args.out, results, [line for line in metrics if "eval/accuracy" in line][-1])
 
 

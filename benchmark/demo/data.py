@@ -1,13 +1,13 @@
 """The data stage: the base model finishes each opening, and the classifier turns its sentences into pairs."""
 
 import itertools
-import json
 import random
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from benchmark.demo import models
+from benchmark.files import Row, write_rows
 
 # Shown to the base model only, which otherwise drifts from opinions to release dates.
 CONTEXT = "My review of the movie: "
@@ -15,8 +15,6 @@ SAMPLES_PER_OPENING = 8
 SENTENCE_TOKENS = 12
 TEMPERATURE = 0.8
 CONFIDENCE = 0.9
-
-Row = dict[str, str]
 
 
 def first_sentence(text: str) -> str | None:
@@ -71,6 +69,5 @@ def write_data(folder: Path, model_name: str, openings: list[str], seed: int) ->
     sft = [{"prompt": pair["prompt"], "completion": pair[side]} for pair in train for side in ("chosen", "rejected")]
     print(f"{len(rows)} sentences, {len(train)} training and {len(validation)} validation pairs (model-labelled)")
     files = {"sft": sft, "pairs": train, "validation_pairs": validation, "prompts": [{"prompt": p} for p in openings]}
-    folder.mkdir(exist_ok=True)
     for name, content in files.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
+        write_rows(folder / f"{name}.jsonl", content)

@@ -1,13 +1,13 @@
 """Sample a trained policy on the unseen openings, and measure sentiment and KL from SFT."""
 
 from pathlib import Path
-from typing import Any
 
 from benchmark.demo import models
 from benchmark.demo.stages import RESPONSE_LENGTH, TEMPERATURE
+from benchmark.files import Row
 
 
-def evaluate(policy: Path, sft: Path, openings: list[str], seed: int) -> list[dict[str, Any]]:
+def evaluate(policy: Path, sft: Path, openings: list[str], seed: int) -> list[Row]:
     """One row for each opening. `kl` is log π(y|x) − log π_SFT(y|x), whose mean over samples y is the KL."""
     model, tokenizer = models.load(str(policy))
     eos = tokenizer.eos_token_id

@@ -8,13 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmark.demo.stages import NAMES
+from benchmark.files import Row
 
 
 @dataclass
 class Result:
     script: str
     beta: float | None
-    rows: list[dict[str, Any]]
+    rows: list[Row]
     """From `evaluate`. Every result has the same openings in the same order, and SFT's result comes first."""
 
     def label(self) -> str:
