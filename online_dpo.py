@@ -674,8 +674,8 @@ def per_response(model: Model, output: Any, packed: Packed, read: Callable) -> T
     return flat.new_zeros(len(flat), at.numel()).index_copy(1, packed.slots, flat).unflatten(1, at.shape)
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
-    tolerance = 1e-4 if theirs.dtype == torch.float32 else 5e-2
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
     return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
@@ -685,7 +685,8 @@ def check_head(name: str, model: Model) -> None:
     ids, model.fast_head = tensor([[1, 2, 3, 2]]), False
     theirs = model(ids, use_cache=False).logits
     with suppress(AttributeError, RuntimeError):
-        model.fast_head = agree(lm_head(model, model.base_model(ids, use_cache=False).last_hidden_state), theirs)
+        ours = lm_head(model, model.base_model(ids, use_cache=False).last_hidden_state)
+        model.fast_head = agree(ours, theirs, 1e-5, 2e-2)
     say(f"{name}: " + ("fast path (chunked head)" if model.fast_head else "plain path (the model's own head)"))
 
 
@@ -711,7 +712,8 @@ def check_sharing(name: str, model: Model, length: int, k: int, response_length:
         alone = model.base_model(tensor([row.prompt + row.responses[-1]]), use_cache=False).last_hidden_state
         try:
             shared = model.base_model(**pack(model, [row]).inputs).last_hidden_state
-            model.share_prompts = agree(shared[0, -size:], alone[0, -size:])
+            # In fp32, rounding reaches 2e-4 on the small Pythias; an ignored window is off by about 1.
+            model.share_prompts = agree(shared[0, -size:], alone[0, -size:], 2e-3, 0.15)
         except (RuntimeError, TypeError, ValueError):  # it takes no 4D mask
             model.share_prompts = False
     if k > 1:

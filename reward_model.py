@@ -636,8 +636,8 @@ def pack(model: Model, rows: list[Row], width: int = 0) -> Packed:
     return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots))
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
-    tolerance = 1e-4 if theirs.dtype == torch.float32 else 5e-2
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
     return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
@@ -663,7 +663,8 @@ def check_sharing(name: str, model: Model, length: int, k: int, response_length:
         alone = model.base_model(tensor([row.prompt + row.responses[-1]]), use_cache=False).last_hidden_state
         try:
             shared = model.base_model(**pack(model, [row]).inputs).last_hidden_state
-            model.share_prompts = agree(shared[0, -size:], alone[0, -size:])
+            # In fp32, rounding reaches 2e-4 on the small Pythias; an ignored window is off by about 1.
+            model.share_prompts = agree(shared[0, -size:], alone[0, -size:], 2e-3, 0.15)
         except (RuntimeError, TypeError, ValueError):  # it takes no 4D mask
             model.share_prompts = False
     if k > 1:

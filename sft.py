@@ -657,8 +657,8 @@ def chunked_head(model: Model, output: Any, positions: Tensor, targets: Tensor, 
     return torch.cat([checkpoint(run, *piece, use_reentrant=False) for piece in pieces], dim=1)
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
-    tolerance = 1e-4 if theirs.dtype == torch.float32 else 5e-2
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
     return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
@@ -668,7 +668,8 @@ def check_head(name: str, model: Model) -> None:
     ids, model.fast_head = tensor([[1, 2, 3, 2]]), False
     theirs = model(ids, use_cache=False).logits
     with suppress(AttributeError, RuntimeError):
-        model.fast_head = agree(lm_head(model, model.base_model(ids, use_cache=False).last_hidden_state), theirs)
+        ours = lm_head(model, model.base_model(ids, use_cache=False).last_hidden_state)
+        model.fast_head = agree(ours, theirs, 1e-5, 2e-2)
     say(f"{name}: " + ("fast path (chunked head)" if model.fast_head else "plain path (the model's own head)"))
 
 

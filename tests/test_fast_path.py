@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import plain_logprobs
 from tiny import make_model
+from transformers import AutoModelForCausalLM
 
 import dpo
 import rloo
@@ -162,3 +163,11 @@ def test_a_prompt_runs_once_and_logits_come_in_chunks():
     assert seen == [(8, 1024)]
     assert sum(logits) == 8 * 64 * 152_000 and max(logits) <= rloo.LOGITS_PER_CHUNK + 152_000
     assert not any(152_000 in shape for shape in kept)  # none waits for the backward pass
+
+
+@pytest.mark.slow
+def test_rounding_does_not_push_a_pretrained_pythia_off_the_fast_path():
+    model = AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-14m", dtype=torch.float32)
+    rloo.check_head("policy", model)
+    rloo.check_sharing("policy", model, length=512, k=2, response_length=8)
+    assert model.fast_head and model.share_prompts
