@@ -15,6 +15,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import json
+import logging
 import math
 import operator
 import os
@@ -544,6 +545,7 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
         )
+    logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     model.untrained = sorted(info["missing_keys"])
@@ -777,7 +779,7 @@ class Run:
         settings = json.loads(json.dumps(asdict(args), default=str))
         settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
         settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
-        say("; ".join(f"{name} {value}" for name, value in settings.items() if re.search("^world|batch|updates", name)))
+        say("; ".join(f"{k} {v}" for k, v in settings.items() if v and re.search("^world|batch|accumul|updates", k)))
         libraries = ("torch", "transformers", "accelerate", "datasets")
         self.record = settings | {
             "versions": {name: importlib.metadata.version(name) for name in libraries},
