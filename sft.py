@@ -735,6 +735,9 @@ class Meter:
 
 def prepare(args: Args, accelerator: Accelerator, module: nn.Module) -> tuple[Model, Any]:
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for layer in module.modules() if accelerator.distributed_type == "NO" else []:  # the engines want dense gradients
+        if isinstance(layer, nn.Embedding) and layer.weight.requires_grad:  # add a micro-batch's rows, not a new table
+            layer.sparse, layer.weight.grad = True, torch.zeros_like(layer.weight)
     options: dict = dict(lr=args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay)
     return accelerator.prepare(module, torch.optim.AdamW(parameters, fused=True, **options))
 
@@ -756,7 +759,7 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
         counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
         meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
 
 
 class Run:

@@ -187,7 +187,7 @@ class Evaluator:
     def __init__(self, args: Args) -> None:
         self.args, self.examples = args, read_examples(args)
         self.sft = functools.cache(lambda: Policy(args.sft_model_path, args.dtype))
-        self.reward_model = functools.cache(lambda path: RewardModel(path, args.dtype))
+        self.reward_model = functools.cache(lambda path: RewardModel(path, args.dtype, args.sft_model_path))
         self.judge = None
         if args.judge_model:
             cache = args.output_dir / "verdicts.jsonl"

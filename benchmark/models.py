@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 Prompt = str | list[dict[str, str]]
 
 
-def load(model_class: Any, path: str, dtype: str) -> tuple[Any, Any]:
+def load(model_class: Any, path: str, dtype: str, spare_tokenizer: str | None = None) -> tuple[Any, Any]:
     try:
         model, info = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True)
         tokenizer = AutoTokenizer.from_pretrained(path)
@@ -21,6 +21,11 @@ def load(model_class: Any, path: str, dtype: str) -> tuple[Any, Any]:
         sys.exit(f"error: cannot load {path}: {error}")
     if info["missing_keys"]:
         sys.exit(f"error: {path} is no trained {type(model).__name__}: it lacks {sorted(info['missing_keys'])[:3]}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
+        if not spare_tokenizer:
+            sys.exit(f"error: {path} has no tokenizer files")
+        print(f"warning: {path} has no tokenizer files, and gets those of {spare_tokenizer}", file=sys.stderr)
+        tokenizer = AutoTokenizer.from_pretrained(spare_tokenizer)
     return model.to(PartialState().device), tokenizer
 
 
@@ -73,8 +78,8 @@ class Policy:
 
 
 class RewardModel:
-    def __init__(self, path: str, dtype: str) -> None:
-        self.model, self.tokenizer = load(AutoModelForSequenceClassification, path, dtype)
+    def __init__(self, path: str, dtype: str, spare_tokenizer: str | None = None) -> None:
+        self.model, self.tokenizer = load(AutoModelForSequenceClassification, path, dtype, spare_tokenizer)
         if self.model.config.num_labels != 1:
             sys.exit(f"error: {path} has {self.model.config.num_labels} outputs, and a reward model has one")
         if self.tokenizer.eos_token_id is None:

@@ -5,6 +5,7 @@ import pytest
 import torch
 import tyro
 from benchmark_support import WORDS, serve, tiny_model, word_tokenizer
+from tiny import make_model, save
 from transformers import GenerationConfig
 
 from benchmark import evaluate, stats
@@ -224,3 +225,10 @@ def test_unreadable_verdicts_are_counted_and_never_guessed(endpoint, tmp_path):
     endpoint.reply = lambda question: "Hmm."
     result = run(tmp_path, "--judge_model", "mumbler", "--judge_base_url", endpoint.url, rows=rows)
     assert (result["judged"], result["unreadable"], "win_rate" in result) == (0, 6, False)
+
+
+def test_a_reward_model_without_tokenizer_files_gets_the_sft_models(world, tmp_path):
+    make_model(reward=True).save_pretrained(tmp_path / "bare")
+    whole = RewardModel(str(save(tmp_path / "whole", make_model(reward=True))), "float32")
+    bare = RewardModel(str(tmp_path / "bare"), "float32", str(world.policy))
+    assert bare.score("a", "bc", 9) == whole.score("a", "bc", 9) != whole.score("a", "de", 9)

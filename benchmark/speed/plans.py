@@ -19,8 +19,8 @@ CPU_PLANS = {
     "reward_model": Plan(8, [Setting(1)], [Setting(1)]),
     "dpo": Plan(4, [Setting(1)], [Setting(1)]),
     "rloo": Plan(8, [Setting(RLOO_K)], [Setting(1, rollout_batch=RLOO_K)]),
-    "online_dpo": Plan(4, [Setting(1)], [Setting(1)]),
-    "ppo": Plan(4, [Setting(1)], [Setting(1)]),
+    "online_dpo": Plan(8, [Setting(2)], [Setting(1), Setting(2)]),
+    "ppo": Plan(8, [Setting(2)], [Setting(1), Setting(2)]),
 }
 GPU_BATCH_SIZE = 64
 
