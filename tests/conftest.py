@@ -17,6 +17,8 @@ os.environ.update(
 import pytest  # noqa: E402
 from tiny import World  # noqa: E402
 
+pytest.register_assert_rewrite("helpers")
+
 
 @pytest.fixture(scope="session")
 def world(tmp_path_factory):

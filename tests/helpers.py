@@ -124,11 +124,11 @@ def assert_refused(result, *words):
     assert all(word in error for word in words), error
 
 
-def assert_same_run(ours, theirs, tolerance=2e-4):
+def assert_same_run(ours, theirs, tolerance=2e-4, ignore=()):
     """Equal metrics (gradient norms among them), samples and final weights."""
     for line, expected in zip(ours.lines(), theirs.lines(), strict=True):
-        for clock in ("train/seconds", "train/eps"):
-            line.pop(clock, None), expected.pop(clock, None)
+        for name in ("train/seconds", "train/eps", *ignore):
+            line.pop(name, None), expected.pop(name, None)
         assert line == pytest.approx(expected, rel=tolerance, abs=tolerance / 4)
     for sample, expected in zip(ours.lines("samples.jsonl"), theirs.lines("samples.jsonl"), strict=True):
         assert sample == pytest.approx(expected, abs=tolerance)

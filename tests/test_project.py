@@ -18,7 +18,7 @@ from examples import rewards
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(ROOT / f"{script}.py" for script in SCRIPTS)]
 LAUNCH = re.compile(
-    rf"(?:accelerate launch|python) (?!-m benchmark)[^\n`]*?\b({'|'.join(SCRIPTS)})(?:\.py)? (--[^\n`#]*)"
+    rf"(?:accelerate launch|python) (?!-m benchmark)[^\n`]*?\b({'|'.join(SCRIPTS)})(?:\.py)? +(--[^\n`#]*)"
 )
 LAUNCHES = [match for page in PAGES for match in LAUNCH.findall(re.sub(r"\\+\n", " ", page.read_text()))]
 
