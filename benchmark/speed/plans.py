@@ -13,7 +13,7 @@ class Plan:
     peer: list[Setting]
 
 
-# Batches that fit the whole benchmark into 20 minutes on two cores, and the fastest settings found for them there.
+# Batches that fit the whole benchmark into 20 minutes on two cores, and the settings tried for them there.
 CPU_PLANS = {
     "sft": Plan(8, [Setting(1)], [Setting(1)]),
     "reward_model": Plan(8, [Setting(1)], [Setting(1)]),
