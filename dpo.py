@@ -4,6 +4,7 @@
     loss = mean over pairs of −log σ(β(a − b))
 
 `dpo_loss` holds the variants. Defaults: Huang et al., arXiv 2403.17031.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch dpo.py --model_name_or_path runs/sft --dataset_name trl-lib/tldr-preference
 """

@@ -5,6 +5,7 @@
     loss = mean over untied pairs of −log σ(β(a − b))
 
 Defaults: the TL;DR run in TRL 0.11's documentation.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch online_dpo.py --model_name_or_path runs/sft --reward_model_path runs/reward_model \\
         --dataset_name trl-lib/tldr --missing_eos_penalty 1

@@ -5,6 +5,7 @@
     loss = mean over tokens of max(−Aρ, −A·clip(ρ, 1 ± ε)) + vf_coef · the clipped value loss
 
 Defaults: Huang et al., arXiv 2403.17031.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch ppo.py --model_name_or_path runs/sft --reward_model_path runs/reward_model \\
         --dataset_name trl-lib/tldr --missing_eos_score -1

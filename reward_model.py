@@ -4,6 +4,7 @@
 
 r is a linear head on the hidden state at EOS. After training, the mean score of a reference set is stored as
 `config.reward_offset`, which the online scripts subtract. Defaults: Huang et al., arXiv 2403.17031.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch reward_model.py --model_name_or_path runs/sft --dataset_name trl-lib/tldr-preference
 """

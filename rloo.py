@@ -5,6 +5,7 @@
     loss = mean over responses of max(−Aρ, −A·clip(ρ, 1 ± ε))
 
 Defaults: the TL;DR run in TRL 0.9's documentation.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch rloo.py --model_name_or_path runs/sft --reward_model_path runs/reward_model \\
         --dataset_name trl-lib/tldr --missing_eos_score -1

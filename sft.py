@@ -3,6 +3,7 @@
     loss = −mean over the global batch's trained tokens of log π(token | the tokens before it)
 
 The trained tokens are the completion with its EOS, or the assistant's turns. Defaults: Huang et al., arXiv 2403.17031.
+To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch sft.py --model_name_or_path EleutherAI/pythia-1b-deduped --dataset_name trl-lib/tldr
 """
