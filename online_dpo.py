@@ -5,6 +5,7 @@
     loss = mean over untied pairs of −log σ(β(a − b))
 
 Defaults: the TL;DR run in TRL 0.11's documentation.
+The default batch is for eight GPUs. Processes, precision and DeepSpeed are flags of `accelerate launch`.
 To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch online_dpo.py --model_name_or_path runs/sft --reward_model_path runs/reward_model \\
@@ -12,7 +13,6 @@ To change the method, go to the section "The algorithm" and to `main`, both near
 """
 
 import csv
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -28,14 +28,13 @@ import shlex
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import accelerate
 import datasets
@@ -43,6 +42,7 @@ import fsspec
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 import tyro
 from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
@@ -52,15 +52,7 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    GenerationConfig,
-    GradientCheckpointingLayer,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -99,7 +91,7 @@ class Args:
 
     # The algorithm
     total_episodes: int = 350_166
-    """pairs to sample in all (default: three passes over TL;DR)"""
+    """pairs to sample in all; the default is three passes over TL;DR"""
     beta: float = 0.1
     """β: higher keeps the policy nearer the reference"""
     loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
@@ -119,7 +111,7 @@ class Args:
     temperature: float = 0.9
     """sampling temperature"""
     local_rollout_forward_batch_size: int | None = None
-    """responses that a process generates at once (default: all of its batch)"""
+    """responses that a process generates at once, if not its whole batch"""
     use_vllm: bool = False
     """generate with one vLLM engine per process"""
     vllm_gpu_memory_utilization: float = 0.3
@@ -129,7 +121,7 @@ class Args:
     per_device_train_batch_size: int = 8
     """pairs in one forward pass"""
     gradient_accumulation_steps: int = 2
-    """forward passes per process in one optimizer step"""
+    """an optimizer step takes --per_device_train_batch_size × this × the number of processes"""
     learning_rate: float = 5e-7
     """AdamW's peak learning rate"""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
@@ -165,11 +157,11 @@ class Args:
     report_to: Literal["none", "wandb"] = "none"
     """also log to wandb, in the project that WANDB_PROJECT names"""
     run_name: str | None = None
-    """the run's name on wandb (default: the output folder's)"""
+    """the run's name on wandb, if not the output folder's"""
     push_to_hub: bool = False
     """upload the final model to a private repository on the hub"""
     hub_model_id: str | None = None
-    """that repository's name (default: the output folder's)"""
+    """that repository's name, if not the output folder's"""
     world_size: int | None = None
     """refuse a launch with another number of processes"""
 
@@ -279,12 +271,10 @@ class Encoder:
 
     def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
         with blame(f"{flag} {name}"):
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
-        if len(self.tokenizer) <= len(
-            self.tokenizer.all_special_ids
-        ):  # what transformers builds when files are missing
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers' stand-in for missing files
             fits = spare_tokenizer and len(spare_tokenizer) <= config.get_text_config().vocab_size
             require(fits, f"{flag} {name} has no tokenizer files")
             say(f"warning: {name} has no tokenizer files, and is taken to have the policy's vocabulary")
@@ -439,7 +429,9 @@ def longest(*splits: Dataset | None) -> int:
 def as_text(cell: Any) -> Text:
     if isinstance(cell, dict):
         raise ValueError("a cell must hold text or a list of messages")
-    return cell if isinstance(cell, list) and cell else "" if cell in (None, []) else str(cell)
+    if cell in (None, []):
+        return ""
+    return cell if isinstance(cell, list) else str(cell)
 
 
 def as_chat(text: Text, role: str) -> list[dict]:
@@ -461,7 +453,7 @@ def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
     return [Row(r["prompt"], r["responses"], json.loads(r["extras"]), number=r["number"]) for r in rows]
 
 
-@functools.lru_cache(maxsize=2)
+@lru_cache(maxsize=2)
 def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
@@ -491,7 +483,7 @@ def tensor(values: Any) -> Tensor:
 
 
 def global_sum(values: Tensor) -> Tensor:
-    return cast(Tensor, accelerate.utils.reduce(values, "sum"))
+    return accelerate.utils.reduce(values, "sum")
 
 
 def zero_stage() -> int | None:
@@ -510,22 +502,53 @@ def gathered(parameters: Iterable[Tensor], **options: int) -> AbstractContextMan
     return importlib.import_module("deepspeed").zero.GatheredParameters(list(parameters), **options)
 
 
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+@contextmanager
+def skip_last_mlp(model: Model, start: int, fill: float = 0.0) -> Iterator[None]:
+    """Skip the last layer's MLP before column `start`, as no later token needs it. The output there is then wrong."""
+    with ExitStack() as hooks:
+        for mlp in model.last_mlp:
+            hooks.enter_context(mlp.register_forward_pre_hook(lambda _, x: x[0][:, start:].contiguous()))
+            hooks.enter_context(mlp.register_forward_hook(lambda _, x, y: F.pad(y, (0, 0, start, 0), value=fill)))
+        yield
+
+
+@torch.no_grad()
+def check_last_mlp(model: Model) -> None:
+    """Let `skip_last_mlp` act only if it leaves the later columns as they are."""
+    forward = partial(model.base_model, torch.tensor([[1, 2, 3, 2]], device=model.device), use_cache=False)
+    model.last_mlp = [module for name, module in model.named_modules() if name.endswith(".mlp")][-1:]
+    with suppress(Exception):  # the MLP takes or gives more than one tensor, or a kernel needs the GPU
+        theirs = forward().last_hidden_state[:, 2:]
+        with skip_last_mlp(model, 2, fill=math.nan):  # NaN shows even a faint dependence
+            if agree(forward().last_hidden_state[:, 2:], theirs, 2e-3, 2e-2):
+                return
+    model.last_mlp = []
+
+
 def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = False, **options: Any) -> Model:
     """Weights that train are fp32, whatever the checkpoint holds. Dropout stays off: nothing calls `.train()`."""
     options["revision"] = args.model_revision if name == args.model_name_or_path else None
     options["dtype"] = torch.float32 if train and not args.lora_r else compute_dtype()
     if args.load_in_4bit:
         options["device_map"] = {"": PartialState().device}
-        options["quantization_config"] = BitsAndBytesConfig(
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
         )
     logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     model.untrained = sorted(info["missing_keys"])
-    allowed = [[], ["score.weight"]] if new_head else [[]]
-    require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
-    return model.eval().requires_grad_(train and not args.lora_r)
+    model.share_prompts, model.last_mlp = False, []  # the plain path, until a check allows more
+    usable = not model.untrained or (new_head and model.untrained == ["score.weight"])
+    require(usable, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
+    if zero_stage() != 3 and not args.gradient_checkpointing:  # shards cannot run yet; recomputing skips no column
+        check_last_mlp(model)
+    return model.requires_grad_(train and not args.lora_r)
 
 
 def make_trainable(args: Args, model: Model) -> Model:
@@ -544,7 +567,7 @@ def make_trainable(args: Args, model: Model) -> Model:
                 parameter.data = parameter.data.float()
     if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
         for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
+            if isinstance(layer, transformers.GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return model
 
@@ -574,6 +597,8 @@ def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 def load_policy(args: Args, encoder: Encoder, name: str, train: bool) -> Model:
     require(encoder.stop_ids, f"--model_name_or_path {name}: the tokenizer has no EOS token")
     model = load_model(args, AutoModelForCausalLM, name, train)
+    if getattr(model.config, "output_router_logits", False):  # a mixture of experts cannot decode with this set
+        model.config.output_router_logits = False
     # The checkpoint's own sampling settings (top-k, penalties) must not leak in.
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.stop_ids[0])
     return make_trainable(args, model) if train else model
@@ -607,6 +632,7 @@ class Packed:
     index: Tensor  # [responses, 1 + width]: flat positions of the prompt's last token, then of the response's tokens
     lengths: Tensor  # [responses]
     slots: Tensor  # [tokens]: where the response tokens lie in a flat [responses, width]
+    start: int  # the first column whose output is needed
 
 
 def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -638,12 +664,23 @@ def pack(model: Model, rows: list[Row], width: int = 0) -> Packed:
         visible = ((owner[:, None] == 1) | (owner[:, None] == owner[:, :, None])).tril()
         inputs |= {"position_ids": tensor(positions), "attention_mask": attention_bias(visible, model.dtype)}
     slots = np.flatnonzero(np.arange(width) < lengths[:, None])
-    return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots))
+    start = max(min(len(row.prompt) for row in rows) - 1, 0)
+    return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots), start)
 
 
 def lm_head(model: Model, hidden: Tensor) -> Tensor:
-    config = model.config.get_text_config()
-    logits = model.get_output_embeddings()(hidden)
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    simple = PartialState().distributed_type == "NO" and compute_dtype() == torch.float32  # no engine, no autocast
+    if simple and hidden.requires_grad and head.weight.grad is not None:
+
+        def add_in_place(gradient: Tensor) -> None:
+            """Spare autograd a new tensor as large as the head. This also runs under `torch.autograd.grad`."""
+            head.weight.grad.addmm_(gradient.T, hidden.detach())
+
+        logits = F.linear(hidden, head.weight.detach(), head.bias)
+        logits.register_hook(add_in_place)
+    else:
+        logits = head(hidden)
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)  # Cohere, Granite
     cap = getattr(config, "final_logit_softcapping", None)  # Gemma 2
     logits = logits if scale == 1 else logits * scale
@@ -660,13 +697,13 @@ def chunked_head(model: Model, output: Any, positions: Tensor, targets: Tensor, 
         return read((lm_head(model, hidden) if model.fast_head else hidden).float(), targets)
 
     hidden = (output.last_hidden_state if model.fast_head else output.logits).flatten(0, 1)[positions]
-    chunks = math.ceil(len(targets) * model.config.get_text_config().vocab_size / LOGITS_PER_CHUNK)
+    size = max(1, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
+    chunks = math.ceil(len(targets) / size)
     if zero_stage() == 3:  # each call of the head gathers its weights from all processes
         chunks = int(accelerate.utils.gather(tensor([chunks])).max())
-    if chunks <= 1:
-        return run(hidden, targets)
-    pieces = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-    return torch.cat([checkpoint(run, *piece, use_reentrant=False) for piece in pieces], dim=1)
+    cuts = [-i * size for i in reversed(range(1, chunks))]  # from the end: the last chunk alone is not recomputed
+    *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
+    return torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in earlier] + [run(*last)], dim=1)
 
 
 def per_response(model: Model, output: Any, packed: Packed, read: Callable) -> Tensor:
@@ -675,11 +712,6 @@ def per_response(model: Model, output: Any, packed: Packed, read: Callable) -> T
     targets = packed.inputs["input_ids"].flatten()[at.flatten()[packed.slots]]
     flat = chunked_head(model, output, before.flatten()[packed.slots], targets, read)
     return flat.new_zeros(len(flat), at.numel()).index_copy(1, packed.slots, flat).unflatten(1, at.shape)
-
-
-def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
-    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
 @torch.no_grad()
@@ -705,13 +737,11 @@ def attention_window(model: Model) -> float:
 def check_sharing(name: str, model: Model, length: int, k: int, response_length: int) -> None:
     """Share prompts only if the last of k responses comes out as it does alone, at the run's greatest length."""
     window = getattr(model.config, "window_size", math.inf) / k  # GPT-Neo's spans the row, not one sequence
-    model.share_prompts = k > 1 and min(window, attention_window(model)) >= length
+    model.share_prompts = min(window, attention_window(model)) >= length
     if model.share_prompts:
         rng, size = np.random.default_rng(0), min(response_length, length - 1)
-        vocabulary = model.config.get_text_config().vocab_size
-        row = Row(
-            rng.integers(vocabulary, size=length - size).tolist(), rng.integers(vocabulary, size=(k, size)).tolist()
-        )
+        ids = rng.integers(model.config.get_text_config().vocab_size, size=(k, length))
+        row = Row(ids[0, size:].tolist(), ids[:, :size].tolist())
         alone = model.base_model(tensor([row.prompt + row.responses[-1]]), use_cache=False).last_hidden_state
         try:
             shared = model.base_model(**pack(model, [row]).inputs).last_hidden_state
@@ -719,8 +749,7 @@ def check_sharing(name: str, model: Model, length: int, k: int, response_length:
             model.share_prompts = agree(shared[0, -size:], alone[0, -size:], 2e-3, 0.15)
         except (RuntimeError, TypeError, ValueError):  # it takes no 4D mask
             model.share_prompts = False
-    if k > 1:
-        say(f"{name}: " + ("fast path (shared prompts)" if model.share_prompts else "plain path (one response a row)"))
+    say(f"{name}: " + ("fast path (shared prompts)" if model.share_prompts else "plain path (one response a row)"))
 
 
 class Policy(nn.Module):
@@ -740,7 +769,8 @@ class Policy(nn.Module):
     def forward(self, rows: list[Row]) -> Tensor:
         """Log-probabilities and entropies: [2, responses, width]."""
         packed = pack(self.model, rows, self.width)
-        output = (self.model.base_model if self.model.fast_head else self.model)(**packed.inputs)
+        with skip_last_mlp(self.model, packed.start):
+            output = (self.model.base_model if self.model.fast_head else self.model)(**packed.inputs)
         return per_response(self.model, output, packed, self.read)
 
 
@@ -755,20 +785,19 @@ class Scorer(nn.Module):
         """The output at each response's last token, [responses], and before each of its tokens, [responses, width]."""
         packed = pack(self.model, rows, self.width)
         packed.inputs["input_ids"].clamp_(max=self.model.config.get_text_config().vocab_size - 1)  # spare ids
-        hidden = self.model.base_model(**packed.inputs).last_hidden_state.flatten(0, 1)[packed.index]
+        with skip_last_mlp(self.model, packed.start):
+            hidden = self.model.base_model(**packed.inputs).last_hidden_state.flatten(0, 1)[packed.index]
         outputs = self.model.score(hidden)[..., 0].float() - getattr(self.model.config, "reward_offset", 0.0)
         return outputs.gather(1, packed.lengths[:, None])[:, 0], outputs[:, :-1]
 
 
-def load_reference(args: Args, encoder: Encoder, policy: Policy, length: int) -> Callable[[list[Row]], Tensor]:
+def load_reference(args: Args, encoder: Encoder, policy: Policy) -> Callable[[list[Row]], Tensor]:
     """The policy as it was at step 0."""
     if args.lora_r:
         return adapters_off(policy)(policy.forward)
     model = load_policy(args, encoder, args.model_name_or_path, train=False)
-    reference = freeze(Policy(model, policy.temperature, policy.width))
-    check_head("reference", model)
-    check_sharing("reference", model, length, args.num_samples, args.response_length)
-    return reference
+    model.fast_head, model.share_prompts = policy.model.fast_head, policy.model.share_prompts
+    return freeze(Policy(model, policy.temperature, policy.width))
 
 
 # ---- Generation and rewards ------------------------------------------------------------------------------------------
@@ -810,13 +839,13 @@ def generate(model: Model, prompts: list[list[int]], uniforms: Tensor, temperatu
     for start in range(0, width, stride):  # prefill in strips, leaving out the rows that are still padding
         end = min(start + stride, width)
         begun = sum(len(prompt) > width - end for prompt in prompts)
-        mask, position_ids = positions[:begun, :end] >= 0, positions[:begun, start:end].clamp(min=0)
-        output = forward(
-            ids[:begun, start:end], attention_mask=mask.long(), position_ids=position_ids, logits_to_keep=1
-        )
+        strip, mask = (slice(begun), slice(start, end)), (positions[:begun, :end] >= 0).long()
+        with skip_last_mlp(model, end - start - 1):
+            output = forward(ids[strip], attention_mask=mask, position_ids=positions[strip].relu(), logits_to_keep=1)
 
     tokens, stop_ids, own = torch.zeros_like(uniforms, dtype=torch.long), tensor(stops), tensor(np.eye(k, dtype=bool))
-    live, visible = tensor(np.arange(n)), mask[:, None].expand(n, k, width)
+    live = tensor(np.arange(n))  # the prompts with an unfinished response
+    visible = (positions >= 0)[:, None].expand(n, k, width)  # [live, k, keys]: what each response sees of the cache
     for t in range(max_tokens):
         cdf = (output.logits.float() / temperature).softmax(-1).cumsum_(-1).expand(-1, k, -1).contiguous()
         token = torch.searchsorted(cdf, uniforms[live, :, t, None] * cdf[..., -1:])[..., 0]
@@ -825,7 +854,7 @@ def generate(model: Model, prompts: list[list[int]], uniforms: Tensor, temperatu
             keep = (~torch.isin(tokens[live, :, : t + 1], stop_ids).any(2).all(1)).nonzero()[:, 0]
             if len(keep) <= 0.8 * len(live):
                 live, visible, token = live[keep], visible[keep], token[keep]
-                cache.reorder_cache(cast(Any, keep))
+                cache.reorder_cache(keep)
         if t == max_tokens - 1 or not len(live):
             break
         visible = torch.cat([visible, own.expand(len(live), k, k)], dim=2)
@@ -932,13 +961,13 @@ class RewardModel:
         self.reads_ids = self.causal and ours == theirs and length <= self.encoder.context
         say("reward model: reads " + ("the sampled ids" if self.reads_ids else "decoded text, with its own tokenizer"))
         self.forward = freeze(Scorer(model) if self.causal else model)
-        check_sharing("reward model", model, length, args.num_samples if self.reads_ids else 1, args.response_length)
 
     def retokenize(self, row: Row, response: list[int]) -> list[int]:
         encoder, prompt = self.encoder, row.extras["columns"]["prompt"]
-        end = -1 if response[-1] in self.policy_encoder.stop_ids else None
+        finished = response[-1] in self.policy_encoder.stop_ids
+        words = response[:-1] if finished else response
         decode = partial(self.policy_encoder.tokenizer.decode, skip_special_tokens=True)
-        text = decode(row.prompt + response[:end])[len(decode(row.prompt)) :]  # after the prompt, so no space is lost
+        text = decode(row.prompt + words)[len(decode(row.prompt)) :]  # after the prompt, so no space is lost
         if isinstance(prompt, list):
             ids = encoder.encode(encoder.render([*prompt, {"role": "assistant", "content": text}]))
             if not hasattr(self.model.config, "reward_offset"):  # not ours: it reads the whole template, not up to EOS
@@ -950,7 +979,7 @@ class RewardModel:
             limit = min(encoder.context, encoder.tokenizer.model_max_length)
             return encoder.tokenizer(prompt + text, truncation=True, max_length=limit).input_ids
         ids = encoder.with_eos(ids)
-        return encoder.keep_end(ids if end else ids[:-1], encoder.context)
+        return encoder.keep_end(ids if finished else ids[:-1], encoder.context)
 
     def __call__(self, rows: list[Row]) -> Tensor:
         if self.reads_ids:
@@ -967,7 +996,7 @@ class Rewards:
     """Reward model plus reward function, then the rule for responses that never stopped."""
 
     def __init__(self, args: Args, encoder: Encoder, length: int) -> None:
-        self.args, self.encoder, self.function = args, encoder, None
+        self.args, self.encoder, self.function, self.warned = args, encoder, None, False
         if args.reward_fn:
             path, _, name = args.reward_fn.rpartition(":")
             with blame(f"--reward_fn {args.reward_fn} (path/to/file.py:name)"):
@@ -997,6 +1026,9 @@ class Rewards:
             scores += self.from_function(self.function, rows)
         bad = gather_object([rows[i // args.num_samples].number for i in (~scores.isfinite()).nonzero()[:, 0].tolist()])
         require(not bad, f"--reward_fn or --reward_model_path gave a non-finite reward, for row {min(bad, default=0)}")
+        if not self.warned and global_sum(finished.sum()) < global_sum((~finished).sum()):
+            say("warning: most responses never stop: raise --response_length, or set --missing_eos_score or _penalty")
+            self.warned = True
         if args.missing_eos_score is not None:
             return scores.where(finished, args.missing_eos_score)
         return scores - (args.missing_eos_penalty or 0.0) * ~finished
@@ -1019,6 +1051,7 @@ def roll_out(args: Args, sampler: Sampler, rewards: Rewards, reference: Any, row
     for i, row in enumerate(rows):
         row.extras["key"] = (step, i) if step else (0, row.number)  # every evaluation draws the same numbers
     size = args.per_device_prompts
+    # A minibatch is a fixed slice of the global batch. It is sorted again once the responses' lengths are known.
     slice_size = size * args.gradient_accumulation_steps * PartialState().num_processes
     minibatches = [sum(deal(rows[i : i + slice_size], size), []) for i in range(0, len(rows), slice_size)]
     sampler(sum(minibatches, []))
@@ -1085,8 +1118,8 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
     if accelerator.sync_gradients:
         norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
         norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
-        counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
-        meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
+        forgiven = accelerator.mixed_precision == "fp16"  # there an overflow only skips the step; else `Run.log` stops
+        meter.add({"grad_norm": norm.nan_to_num(0, 0) if forgiven else norm}, norm.isfinite().float())
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
 
@@ -1103,7 +1136,7 @@ class Run:
     def __init__(self, args: Args, accelerator: Accelerator) -> None:
         """Check a resumed run's settings. Nothing is written until `begin`."""
         self.args, self.accelerator, self.folder = args, accelerator, args.output_dir
-        self.main, self.script, self.warned = accelerator.is_main_process, Path(__file__).read_bytes(), False
+        self.main, self.script = accelerator.is_main_process, Path(__file__).read_bytes()
         settings = json.loads(json.dumps(asdict(args), default=str))
         settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
         settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
@@ -1113,7 +1146,7 @@ class Run:
             "versions": {name: importlib.metadata.version(name) for name in libraries},
             "command": shlex.join(sys.argv),
             "script_sha256": hashlib.sha256(self.script).hexdigest(),
-            "run_id": uuid.uuid4().hex[:12],
+            "run_id": os.urandom(6).hex(),
         }
         if (self.folder / "args.json").exists():
             old = json.loads((self.folder / "args.json").read_text())
@@ -1136,9 +1169,9 @@ class Run:
         found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
-    def begin(self, model: Model, optimizer: Any) -> int:
-        """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
-        self.model, self.optimizer = model, optimizer
+    def begin(self, model: Model, optimizer: Any, evaluate: Callable, eval_data: Dataset | None) -> range:
+        """Open the logs, load the newest checkpoint or else evaluate, and return the steps that remain."""
+        self.model, self.optimizer, self.evaluate, self.eval_data = model, optimizer, evaluate, eval_data
         newest = next(reversed(self.checkpoints()), None)
         done = self.load_checkpoint(newest) if newest else 0
         self.accelerator.wait_for_everyone()
@@ -1150,21 +1183,28 @@ class Run:
                 for name in self.LOGS:  # lines written after the checkpoint will be written again
                     (self.folder / name).write_bytes((newest / name).read_bytes() if newest else b"")
             if self.args.report_to == "wandb":
-                import wandb
-
+                self.wandb = importlib.import_module("wandb")
                 name, run_id = self.args.run_name or self.folder.name, self.record["run_id"]
                 with blame("--report_to wandb"):
-                    self.wandb = wandb.init(name=name, id=run_id, resume="allow", config=self.record)
+                    self.wandb.init(name=name, id=run_id, resume="allow", config=self.record)
                 self.wandb.define_metric("*", step_metric="step")
         self.progress = tqdm(total=self.args.num_updates, initial=done, disable=not self.main)
-        return done
+        if eval_data and not done:
+            self.log(0, "eval", *evaluate(eval_data))
+        return range(done + 1, self.args.num_updates + 1)
+
+    def end_step(self, step: int, metrics: dict[str, float]) -> None:
+        """Log an update, then evaluate and save if they are due."""
+        args = self.args
+        self.log(step, "train", metrics)
+        if self.eval_data and (step == args.num_updates or (args.eval_steps and step % args.eval_steps == 0)):
+            self.log(step, "eval", *self.evaluate(self.eval_data))
+        if args.save_steps and step % args.save_steps == 0:
+            self.save_checkpoint(step)
 
     def log(self, step: int, split: str, metrics: dict[str, float], samples: Sequence[dict] = ()) -> None:
         bad = [name for name, value in metrics.items() if not math.isfinite(value)]
         require(not bad, f"non-finite {split} {', '.join(bad[:3])} at step {step}: try a lower --learning_rate")
-        if metrics.get("val/contain_eos_token", 1) < 0.5 and not self.warned:
-            say("warning: most responses never stop: raise --response_length, or set --missing_eos_score or _penalty")
-            self.warned = True
         headline = {k: v for k, v in metrics.items() if re.search("^loss$|accurac|baseline|/scores$|/kl$", k)}
         if split == "train":
             self.progress.set_postfix(headline, refresh=False)
@@ -1179,16 +1219,11 @@ class Run:
             if self.args.report_to == "wandb":
                 if samples:
                     cells = [[str(v) if isinstance(v, list) else v for v in s.values()] for s in samples]
-                    line["samples"] = sys.modules["wandb"].Table(list(samples[0]), cells)
+                    line["samples"] = self.wandb.Table(list(samples[0]), cells)
                 self.wandb.log(line)
-
-    def evaluation_due(self, step: int) -> bool:
-        return step == self.args.num_updates or bool(self.args.eval_steps and step % self.args.eval_steps == 0)
 
     def save_checkpoint(self, step: int) -> None:
         """Write under another name and rename, so that a checkpoint is complete or absent."""
-        if not self.args.save_steps or step % self.args.save_steps:
-            return
         scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
         with blame(f"saving checkpoint-{step} in {self.folder}"):
             if self.main:
@@ -1271,9 +1306,7 @@ def measure_rollout(meter: Meter, rollout: Rollout, logprobs: Tensor, kl_coef: f
 
 
 @torch.no_grad()
-def evaluate_policy(
-    args: Args, data: Dataset, collect: Callable, policy: Policy, rewards: Rewards, kl_coef: float
-) -> tuple:
+def evaluate_on(args: Args, collect: Any, policy: Policy, rewards: Rewards, kl_coef: float, data: Dataset) -> tuple:
     meter, samples = Meter(), []
     for i in range(0, len(data), args.num_prompts):
         rollout = collect(fetch(data, range(len(data))[i : i + args.num_prompts]), 0)
@@ -1305,15 +1338,14 @@ def main(args: Args) -> None:
     model, optimizer = prepare(args, accelerator, policy)
     check_head("policy", language_model)
     check_sharing("policy", language_model, length, args.num_samples, args.response_length)
-    reference = load_reference(args, encoder, policy, length)
+    if rewards.model and rewards.model.reads_ids:
+        check_sharing("reward model", rewards.model.model, length, args.num_samples, args.response_length)
+    reference = load_reference(args, encoder, policy)
     sampler = Sampler(args, policy, encoder, length)
     collect = accelerator.autocast()(partial(roll_out, args, sampler, rewards, reference))
-    evaluate = accelerator.autocast()(partial(evaluate_policy, args, eval_data, collect, policy, rewards, args.beta))
+    evaluate = accelerator.autocast()(partial(evaluate_on, args, collect, policy, rewards, args.beta))
 
-    done = run.begin(model, optimizer)
-    if eval_data and not done:
-        run.log(0, "eval", *evaluate())
-    for step in range(done + 1, args.num_updates + 1):
+    for step in run.begin(model, optimizer, evaluate, eval_data):
         meter, learning_rate = Meter(), set_learning_rate(args, optimizer, step)
         rollout = collect(prompts_at(args, train_data, step), step)
 
@@ -1345,10 +1377,7 @@ def main(args: Args) -> None:
 
         metrics, seconds = meter.means(), time.perf_counter() - meter.began
         metrics |= {"lr": learning_rate, "episode": step * args.batch_size, "eps": args.batch_size / seconds}
-        run.log(step, "train", metrics | {"seconds": seconds})
-        if eval_data and run.evaluation_due(step):
-            run.log(step, "eval", *evaluate())
-        run.save_checkpoint(step)
+        run.end_step(step, metrics | {"seconds": seconds})
     run.finish(language_model, encoder)
 
 

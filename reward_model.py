@@ -4,13 +4,13 @@
 
 r is a linear head on the hidden state at EOS. After training, the mean score of a reference set is stored as
 `config.reward_offset`, which the online scripts subtract. Defaults: Huang et al., arXiv 2403.17031.
+The default batch is for eight GPUs. Processes, precision and DeepSpeed are flags of `accelerate launch`.
 To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch reward_model.py --model_name_or_path runs/sft --dataset_name trl-lib/tldr-preference
 """
 
 import csv
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -25,14 +25,13 @@ import shlex
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import accelerate
 import datasets
@@ -40,6 +39,7 @@ import fsspec
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 import tyro
 from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
@@ -48,14 +48,7 @@ from huggingface_hub import HfApi
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
-from transformers import (
-    AutoConfig,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    GenerationConfig,
-    GradientCheckpointingLayer,
-)
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -106,7 +99,7 @@ class Args:
     per_device_train_batch_size: int = 1
     """pairs in one forward pass"""
     gradient_accumulation_steps: int = 8
-    """forward passes per process in one optimizer step"""
+    """an optimizer step takes --per_device_train_batch_size × this × the number of processes"""
     learning_rate: float = 3e-6
     """AdamW's peak learning rate"""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "cosine"
@@ -142,11 +135,11 @@ class Args:
     report_to: Literal["none", "wandb"] = "none"
     """also log to wandb, in the project that WANDB_PROJECT names"""
     run_name: str | None = None
-    """the run's name on wandb (default: the output folder's)"""
+    """the run's name on wandb, if not the output folder's"""
     push_to_hub: bool = False
     """upload the final model to a private repository on the hub"""
     hub_model_id: str | None = None
-    """that repository's name (default: the output folder's)"""
+    """that repository's name, if not the output folder's"""
     world_size: int | None = None
     """refuse a launch with another number of processes"""
 
@@ -155,6 +148,7 @@ class Args:
     local_mini_batch_size: int = field(init=False)
     local_batch_size: int = field(init=False)
     batch_size: int = field(init=False)
+    updates_per_epoch: int = field(init=False)
     num_updates: int = field(init=False)
 
     def derive_sizes(self, world_size: int, num_rows: int) -> None:
@@ -162,7 +156,8 @@ class Args:
         self.local_mini_batch_size = self.per_device_train_batch_size * self.gradient_accumulation_steps
         self.local_batch_size = self.local_mini_batch_size
         self.batch_size = self.local_batch_size * world_size
-        self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * math.ceil(num_rows / self.batch_size))
+        self.updates_per_epoch = math.ceil(num_rows / self.batch_size)
+        self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * self.updates_per_epoch)
 
     def __post_init__(self) -> None:
         require(self.max_length > 1, "--max_length must leave room for a prompt and a response")
@@ -247,12 +242,10 @@ class Encoder:
 
     def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
         with blame(f"{flag} {name}"):
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
-        if len(self.tokenizer) <= len(
-            self.tokenizer.all_special_ids
-        ):  # what transformers builds when files are missing
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers' stand-in for missing files
             fits = spare_tokenizer and len(spare_tokenizer) <= config.get_text_config().vocab_size
             require(fits, f"{flag} {name} has no tokenizer files")
             say(f"warning: {name} has no tokenizer files, and is taken to have the policy's vocabulary")
@@ -407,7 +400,9 @@ def longest(*splits: Dataset | None) -> int:
 def as_text(cell: Any) -> Text:
     if isinstance(cell, dict):
         raise ValueError("a cell must hold text or a list of messages")
-    return cell if isinstance(cell, list) and cell else "" if cell in (None, []) else str(cell)
+    if cell in (None, []):
+        return ""
+    return cell if isinstance(cell, list) else str(cell)
 
 
 def as_chat(text: Text, role: str) -> list[dict]:
@@ -481,14 +476,14 @@ def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
     return [Row(r["prompt"], r["responses"], json.loads(r["extras"]), number=r["number"]) for r in rows]
 
 
-@functools.lru_cache(maxsize=2)
+@lru_cache(maxsize=2)
 def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
 def batch_at(args: Args, data: Dataset, step: int) -> list[Row]:
     """The global batch of an update depends on the seed and the step alone."""
-    epoch, batch = divmod(step - 1, math.ceil(len(data) / args.batch_size))
+    epoch, batch = divmod(step - 1, args.updates_per_epoch)
     return fetch(data, shuffled(len(data), args.seed, epoch)[batch * args.batch_size :][: args.batch_size])
 
 
@@ -518,7 +513,7 @@ def tensor(values: Any) -> Tensor:
 
 
 def global_sum(values: Tensor) -> Tensor:
-    return cast(Tensor, accelerate.utils.reduce(values, "sum"))
+    return accelerate.utils.reduce(values, "sum")
 
 
 def zero_stage() -> int | None:
@@ -537,22 +532,53 @@ def gathered(parameters: Iterable[Tensor], **options: int) -> AbstractContextMan
     return importlib.import_module("deepspeed").zero.GatheredParameters(list(parameters), **options)
 
 
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+@contextmanager
+def skip_last_mlp(model: Model, start: int, fill: float = 0.0) -> Iterator[None]:
+    """Skip the last layer's MLP before column `start`, as no later token needs it. The output there is then wrong."""
+    with ExitStack() as hooks:
+        for mlp in model.last_mlp:
+            hooks.enter_context(mlp.register_forward_pre_hook(lambda _, x: x[0][:, start:].contiguous()))
+            hooks.enter_context(mlp.register_forward_hook(lambda _, x, y: F.pad(y, (0, 0, start, 0), value=fill)))
+        yield
+
+
+@torch.no_grad()
+def check_last_mlp(model: Model) -> None:
+    """Let `skip_last_mlp` act only if it leaves the later columns as they are."""
+    forward = partial(model.base_model, torch.tensor([[1, 2, 3, 2]], device=model.device), use_cache=False)
+    model.last_mlp = [module for name, module in model.named_modules() if name.endswith(".mlp")][-1:]
+    with suppress(Exception):  # the MLP takes or gives more than one tensor, or a kernel needs the GPU
+        theirs = forward().last_hidden_state[:, 2:]
+        with skip_last_mlp(model, 2, fill=math.nan):  # NaN shows even a faint dependence
+            if agree(forward().last_hidden_state[:, 2:], theirs, 2e-3, 2e-2):
+                return
+    model.last_mlp = []
+
+
 def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = False, **options: Any) -> Model:
     """Weights that train are fp32, whatever the checkpoint holds. Dropout stays off: nothing calls `.train()`."""
     options["revision"] = args.model_revision if name == args.model_name_or_path else None
     options["dtype"] = torch.float32 if train and not args.lora_r else compute_dtype()
     if args.load_in_4bit:
         options["device_map"] = {"": PartialState().device}
-        options["quantization_config"] = BitsAndBytesConfig(
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
         )
     logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     model.untrained = sorted(info["missing_keys"])
-    allowed = [[], ["score.weight"]] if new_head else [[]]
-    require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
-    return model.eval().requires_grad_(train and not args.lora_r)
+    model.share_prompts, model.last_mlp = False, []  # the plain path, until a check allows more
+    usable = not model.untrained or (new_head and model.untrained == ["score.weight"])
+    require(usable, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
+    if zero_stage() != 3 and not args.gradient_checkpointing:  # shards cannot run yet; recomputing skips no column
+        check_last_mlp(model)
+    return model.requires_grad_(train and not args.lora_r)
 
 
 def make_trainable(args: Args, model: Model) -> Model:
@@ -571,7 +597,7 @@ def make_trainable(args: Args, model: Model) -> Model:
                 parameter.data = parameter.data.float()
     if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
         for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
+            if isinstance(layer, transformers.GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return model
 
@@ -605,6 +631,7 @@ class Packed:
     index: Tensor  # [responses, 1 + width]: flat positions of the prompt's last token, then of the response's tokens
     lengths: Tensor  # [responses]
     slots: Tensor  # [tokens]: where the response tokens lie in a flat [responses, width]
+    start: int  # the first column whose output is needed
 
 
 def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -636,12 +663,8 @@ def pack(model: Model, rows: list[Row], width: int = 0) -> Packed:
         visible = ((owner[:, None] == 1) | (owner[:, None] == owner[:, :, None])).tril()
         inputs |= {"position_ids": tensor(positions), "attention_mask": attention_bias(visible, model.dtype)}
     slots = np.flatnonzero(np.arange(width) < lengths[:, None])
-    return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots))
-
-
-def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
-    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+    start = max(min(len(row.prompt) for row in rows) - 1, 0)
+    return Packed(inputs, owner > 0, tensor(index), tensor(lengths), tensor(slots), start)
 
 
 def attention_window(model: Model) -> float:
@@ -656,13 +679,11 @@ def attention_window(model: Model) -> float:
 def check_sharing(name: str, model: Model, length: int, k: int, response_length: int) -> None:
     """Share prompts only if the last of k responses comes out as it does alone, at the run's greatest length."""
     window = getattr(model.config, "window_size", math.inf) / k  # GPT-Neo's spans the row, not one sequence
-    model.share_prompts = k > 1 and min(window, attention_window(model)) >= length
+    model.share_prompts = min(window, attention_window(model)) >= length
     if model.share_prompts:
         rng, size = np.random.default_rng(0), min(response_length, length - 1)
-        vocabulary = model.config.get_text_config().vocab_size
-        row = Row(
-            rng.integers(vocabulary, size=length - size).tolist(), rng.integers(vocabulary, size=(k, size)).tolist()
-        )
+        ids = rng.integers(model.config.get_text_config().vocab_size, size=(k, length))
+        row = Row(ids[0, size:].tolist(), ids[:, :size].tolist())
         alone = model.base_model(tensor([row.prompt + row.responses[-1]]), use_cache=False).last_hidden_state
         try:
             shared = model.base_model(**pack(model, [row]).inputs).last_hidden_state
@@ -670,8 +691,7 @@ def check_sharing(name: str, model: Model, length: int, k: int, response_length:
             model.share_prompts = agree(shared[0, -size:], alone[0, -size:], 2e-3, 0.15)
         except (RuntimeError, TypeError, ValueError):  # it takes no 4D mask
             model.share_prompts = False
-    if k > 1:
-        say(f"{name}: " + ("fast path (shared prompts)" if model.share_prompts else "plain path (one response a row)"))
+    say(f"{name}: " + ("fast path (shared prompts)" if model.share_prompts else "plain path (one response a row)"))
 
 
 class Scorer(nn.Module):
@@ -685,7 +705,8 @@ class Scorer(nn.Module):
         """The output at each response's last token, [responses], and before each of its tokens, [responses, width]."""
         packed = pack(self.model, rows, self.width)
         packed.inputs["input_ids"].clamp_(max=self.model.config.get_text_config().vocab_size - 1)  # spare ids
-        hidden = self.model.base_model(**packed.inputs).last_hidden_state.flatten(0, 1)[packed.index]
+        with skip_last_mlp(self.model, packed.start):
+            hidden = self.model.base_model(**packed.inputs).last_hidden_state.flatten(0, 1)[packed.index]
         outputs = self.model.score(hidden)[..., 0].float() - getattr(self.model.config, "reward_offset", 0.0)
         return outputs.gather(1, packed.lengths[:, None])[:, 0], outputs[:, :-1]
 
@@ -761,8 +782,8 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
     if accelerator.sync_gradients:
         norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
         norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
-        counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
-        meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
+        forgiven = accelerator.mixed_precision == "fp16"  # there an overflow only skips the step; else `Run.log` stops
+        meter.add({"grad_norm": norm.nan_to_num(0, 0) if forgiven else norm}, norm.isfinite().float())
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
 
@@ -779,7 +800,7 @@ class Run:
     def __init__(self, args: Args, accelerator: Accelerator) -> None:
         """Check a resumed run's settings. Nothing is written until `begin`."""
         self.args, self.accelerator, self.folder = args, accelerator, args.output_dir
-        self.main, self.script, self.warned = accelerator.is_main_process, Path(__file__).read_bytes(), False
+        self.main, self.script = accelerator.is_main_process, Path(__file__).read_bytes()
         settings = json.loads(json.dumps(asdict(args), default=str))
         settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
         settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
@@ -789,7 +810,7 @@ class Run:
             "versions": {name: importlib.metadata.version(name) for name in libraries},
             "command": shlex.join(sys.argv),
             "script_sha256": hashlib.sha256(self.script).hexdigest(),
-            "run_id": uuid.uuid4().hex[:12],
+            "run_id": os.urandom(6).hex(),
         }
         if (self.folder / "args.json").exists():
             old = json.loads((self.folder / "args.json").read_text())
@@ -812,9 +833,9 @@ class Run:
         found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
-    def begin(self, model: Model, optimizer: Any) -> int:
-        """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
-        self.model, self.optimizer = model, optimizer
+    def begin(self, model: Model, optimizer: Any, evaluate: Callable, eval_data: Dataset | None) -> range:
+        """Open the logs, load the newest checkpoint or else evaluate, and return the steps that remain."""
+        self.model, self.optimizer, self.evaluate, self.eval_data = model, optimizer, evaluate, eval_data
         newest = next(reversed(self.checkpoints()), None)
         done = self.load_checkpoint(newest) if newest else 0
         self.accelerator.wait_for_everyone()
@@ -826,21 +847,28 @@ class Run:
                 for name in self.LOGS:  # lines written after the checkpoint will be written again
                     (self.folder / name).write_bytes((newest / name).read_bytes() if newest else b"")
             if self.args.report_to == "wandb":
-                import wandb
-
+                self.wandb = importlib.import_module("wandb")
                 name, run_id = self.args.run_name or self.folder.name, self.record["run_id"]
                 with blame("--report_to wandb"):
-                    self.wandb = wandb.init(name=name, id=run_id, resume="allow", config=self.record)
+                    self.wandb.init(name=name, id=run_id, resume="allow", config=self.record)
                 self.wandb.define_metric("*", step_metric="step")
         self.progress = tqdm(total=self.args.num_updates, initial=done, disable=not self.main)
-        return done
+        if eval_data and not done:
+            self.log(0, "eval", *evaluate(eval_data))
+        return range(done + 1, self.args.num_updates + 1)
+
+    def end_step(self, step: int, metrics: dict[str, float]) -> None:
+        """Log an update, then evaluate and save if they are due."""
+        args = self.args
+        self.log(step, "train", metrics)
+        if self.eval_data and (step == args.num_updates or (args.eval_steps and step % args.eval_steps == 0)):
+            self.log(step, "eval", *self.evaluate(self.eval_data))
+        if args.save_steps and step % args.save_steps == 0:
+            self.save_checkpoint(step)
 
     def log(self, step: int, split: str, metrics: dict[str, float], samples: Sequence[dict] = ()) -> None:
         bad = [name for name, value in metrics.items() if not math.isfinite(value)]
         require(not bad, f"non-finite {split} {', '.join(bad[:3])} at step {step}: try a lower --learning_rate")
-        if metrics.get("val/contain_eos_token", 1) < 0.5 and not self.warned:
-            say("warning: most responses never stop: raise --response_length, or set --missing_eos_score or _penalty")
-            self.warned = True
         headline = {k: v for k, v in metrics.items() if re.search("^loss$|accurac|baseline|/scores$|/kl$", k)}
         if split == "train":
             self.progress.set_postfix(headline, refresh=False)
@@ -855,16 +883,11 @@ class Run:
             if self.args.report_to == "wandb":
                 if samples:
                     cells = [[str(v) if isinstance(v, list) else v for v in s.values()] for s in samples]
-                    line["samples"] = sys.modules["wandb"].Table(list(samples[0]), cells)
+                    line["samples"] = self.wandb.Table(list(samples[0]), cells)
                 self.wandb.log(line)
-
-    def evaluation_due(self, step: int) -> bool:
-        return step == self.args.num_updates or bool(self.args.eval_steps and step % self.args.eval_steps == 0)
 
     def save_checkpoint(self, step: int) -> None:
         """Write under another name and rename, so that a checkpoint is complete or absent."""
-        if not self.args.save_steps or step % self.args.save_steps:
-            return
         scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
         with blame(f"saving checkpoint-{step} in {self.folder}"):
             if self.main:
@@ -947,9 +970,7 @@ def main(args: Args) -> None:
     limits: dict = dict(encoder=encoder, max_prompt_length=args.max_prompt_length, max_length=args.max_length)
     train_data, eval_data = load_splits(args, partial(tokenize_pair, **limits))
     if name := args.reference_dataset_name:
-        reference_data = load_data(
-            "--reference_dataset_name", name, None, "train", partial(tokenize_reference, **limits)
-        )
+        references = load_data("--reference_dataset_name", name, None, "train", partial(tokenize_reference, **limits))
     args.derive_sizes(accelerator.num_processes, len(train_data))
     run = Run(args, accelerator)
 
@@ -972,29 +993,20 @@ def main(args: Args) -> None:
             summed_loss(batch, meter)
         return meter.means(), []
 
-    done = run.begin(model, optimizer)
-    if eval_data and not done:
-        run.log(0, "eval", *evaluate(eval_data))
-    for step in range(done + 1, args.num_updates + 1):
+    for step in run.begin(model, optimizer, evaluate, eval_data):
         meter, learning_rate = Meter(), set_learning_rate(args, optimizer, step)
         rows = batch_at(args, train_data, step)
         for batch in deal(rows, args.per_device_train_batch_size, args.batch_size):
             with accelerator.accumulate(model):
                 optimize(args, accelerator, model, optimizer, summed_loss(batch, meter) / len(rows), meter)
 
-        metrics = meter.means() | {
-            "learning_rate": learning_rate,
-            "epoch": step / math.ceil(len(train_data) / args.batch_size),
-        }
-        run.log(step, "train", metrics | {"seconds": time.perf_counter() - meter.began})
-        if eval_data and run.evaluation_due(step):
-            run.log(step, "eval", *evaluate(eval_data))
-        run.save_checkpoint(step)
+        metrics = meter.means() | {"learning_rate": learning_rate, "epoch": step / args.updates_per_epoch}
+        run.end_step(step, metrics | {"seconds": time.perf_counter() - meter.began})
 
     if args.reference_dataset_name:
         meter = Meter()
         with torch.no_grad():
-            for batch in in_order(args, reference_data, "reference scores"):
+            for batch in in_order(args, references, "reference scores"):
                 meter.add({"score": model(batch)[0]}, tensor([row.weight for row in batch]))
         reward_model.config.reward_offset = meter.means()["score"]
     say(f"reward_offset {reward_model.config.reward_offset:.4f}")

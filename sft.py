@@ -3,13 +3,13 @@
     loss = −mean over the global batch's trained tokens of log π(token | the tokens before it)
 
 The trained tokens are the completion with its EOS, or the assistant's turns. Defaults: Huang et al., arXiv 2403.17031.
+The default batch is for eight GPUs. Processes, precision and DeepSpeed are flags of `accelerate launch`.
 To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
 
     accelerate launch sft.py --model_name_or_path EleutherAI/pythia-1b-deduped --dataset_name trl-lib/tldr
 """
 
 import csv
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -24,14 +24,13 @@ import shlex
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import accelerate
 import datasets
@@ -39,6 +38,7 @@ import fsspec
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 import tyro
 from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
@@ -48,14 +48,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    GenerationConfig,
-    GradientCheckpointingLayer,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 Model = Any  # a transformers model, or an engine's wrapper around one
@@ -103,7 +96,7 @@ class Args:
     per_device_train_batch_size: int = 1
     """rows in one forward pass"""
     gradient_accumulation_steps: int = 16
-    """forward passes per process in one optimizer step"""
+    """an optimizer step takes --per_device_train_batch_size × this × the number of processes"""
     learning_rate: float = 3e-6
     """AdamW's peak learning rate"""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "cosine"
@@ -139,11 +132,11 @@ class Args:
     report_to: Literal["none", "wandb"] = "none"
     """also log to wandb, in the project that WANDB_PROJECT names"""
     run_name: str | None = None
-    """the run's name on wandb (default: the output folder's)"""
+    """the run's name on wandb, if not the output folder's"""
     push_to_hub: bool = False
     """upload the final model to a private repository on the hub"""
     hub_model_id: str | None = None
-    """that repository's name (default: the output folder's)"""
+    """that repository's name, if not the output folder's"""
     world_size: int | None = None
     """refuse a launch with another number of processes"""
 
@@ -152,6 +145,7 @@ class Args:
     local_mini_batch_size: int = field(init=False)
     local_batch_size: int = field(init=False)
     batch_size: int = field(init=False)
+    updates_per_epoch: int = field(init=False)
     num_updates: int = field(init=False)
 
     def derive_sizes(self, world_size: int, num_rows: int) -> None:
@@ -159,7 +153,8 @@ class Args:
         self.local_mini_batch_size = self.per_device_train_batch_size * self.gradient_accumulation_steps
         self.local_batch_size = self.local_mini_batch_size
         self.batch_size = self.local_batch_size * world_size
-        self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * math.ceil(num_rows / self.batch_size))
+        self.updates_per_epoch = math.ceil(num_rows / self.batch_size)
+        self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * self.updates_per_epoch)
 
     def __post_init__(self) -> None:
         require(self.max_length > 1, "--max_length must leave room for a prompt and a response")
@@ -244,12 +239,10 @@ class Encoder:
 
     def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
         with blame(f"{flag} {name}"):
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
-        if len(self.tokenizer) <= len(
-            self.tokenizer.all_special_ids
-        ):  # what transformers builds when files are missing
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers' stand-in for missing files
             fits = spare_tokenizer and len(spare_tokenizer) <= config.get_text_config().vocab_size
             require(fits, f"{flag} {name} has no tokenizer files")
             say(f"warning: {name} has no tokenizer files, and is taken to have the policy's vocabulary")
@@ -400,7 +393,9 @@ def load_splits(args: Args, tokenize: Callable[[dict], Row | str]) -> tuple[Data
 def as_text(cell: Any) -> Text:
     if isinstance(cell, dict):
         raise ValueError("a cell must hold text or a list of messages")
-    return cell if isinstance(cell, list) and cell else "" if cell in (None, []) else str(cell)
+    if cell in (None, []):
+        return ""
+    return cell if isinstance(cell, list) else str(cell)
 
 
 def as_chat(text: Text, role: str) -> list[dict]:
@@ -489,14 +484,11 @@ def tokenize_example(
             return "no answer by the assistant"
         prompt_ids, (ids, trained) = encoder.prompt(messages[: turns[0]]), encode_turns(encoder, messages, turns[0])
     else:
-        whole_text = encoder.with_eos(encoder.prompt(answer)) if not prompt else []  # its first token is the prompt
-        prompt_ids, ids = (
-            whole_text[:1] or encoder.prompt(prompt),
-            whole_text[1:] or encode_answer(encoder, prompt, answer),
-        )
+        ids = encode_answer(encoder, prompt, answer) if prompt else encoder.with_eos(encoder.prompt(answer))
+        prompt_ids = encoder.prompt(prompt) if prompt else [ids.pop(0)]  # nothing predicts a whole text's first token
         trained = [True] * len(ids)
-    if not prompt_ids:
-        return "an empty prompt"
+    if not prompt_ids or not ids:
+        return "an empty answer" if prompt_ids else "an empty prompt"
     row = fit(encoder, Row(prompt_ids, [ids]), max_prompt_length, max_length)
     trained = [everything] * len(row.prompt) + [everything or flag for flag in trained[: len(row.responses[0])]]
     return replace(row, extras={"trained": [t for t in range(1, len(trained)) if trained[t]]})
@@ -507,14 +499,14 @@ def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
     return [Row(r["prompt"], r["responses"], json.loads(r["extras"]), number=r["number"]) for r in rows]
 
 
-@functools.lru_cache(maxsize=2)
+@lru_cache(maxsize=2)
 def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
 def batch_at(args: Args, data: Dataset, step: int) -> list[Row]:
     """The global batch of an update depends on the seed and the step alone."""
-    epoch, batch = divmod(step - 1, math.ceil(len(data) / args.batch_size))
+    epoch, batch = divmod(step - 1, args.updates_per_epoch)
     return fetch(data, shuffled(len(data), args.seed, epoch)[batch * args.batch_size :][: args.batch_size])
 
 
@@ -544,7 +536,7 @@ def tensor(values: Any) -> Tensor:
 
 
 def global_sum(values: Tensor) -> Tensor:
-    return cast(Tensor, accelerate.utils.reduce(values, "sum"))
+    return accelerate.utils.reduce(values, "sum")
 
 
 def zero_stage() -> int | None:
@@ -563,22 +555,53 @@ def gathered(parameters: Iterable[Tensor], **options: int) -> AbstractContextMan
     return importlib.import_module("deepspeed").zero.GatheredParameters(list(parameters), **options)
 
 
+def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
+    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+@contextmanager
+def skip_last_mlp(model: Model, start: int, fill: float = 0.0) -> Iterator[None]:
+    """Skip the last layer's MLP before column `start`, as no later token needs it. The output there is then wrong."""
+    with ExitStack() as hooks:
+        for mlp in model.last_mlp:
+            hooks.enter_context(mlp.register_forward_pre_hook(lambda _, x: x[0][:, start:].contiguous()))
+            hooks.enter_context(mlp.register_forward_hook(lambda _, x, y: F.pad(y, (0, 0, start, 0), value=fill)))
+        yield
+
+
+@torch.no_grad()
+def check_last_mlp(model: Model) -> None:
+    """Let `skip_last_mlp` act only if it leaves the later columns as they are."""
+    forward = partial(model.base_model, torch.tensor([[1, 2, 3, 2]], device=model.device), use_cache=False)
+    model.last_mlp = [module for name, module in model.named_modules() if name.endswith(".mlp")][-1:]
+    with suppress(Exception):  # the MLP takes or gives more than one tensor, or a kernel needs the GPU
+        theirs = forward().last_hidden_state[:, 2:]
+        with skip_last_mlp(model, 2, fill=math.nan):  # NaN shows even a faint dependence
+            if agree(forward().last_hidden_state[:, 2:], theirs, 2e-3, 2e-2):
+                return
+    model.last_mlp = []
+
+
 def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = False, **options: Any) -> Model:
     """Weights that train are fp32, whatever the checkpoint holds. Dropout stays off: nothing calls `.train()`."""
     options["revision"] = args.model_revision if name == args.model_name_or_path else None
     options["dtype"] = torch.float32 if train and not args.lora_r else compute_dtype()
     if args.load_in_4bit:
         options["device_map"] = {"": PartialState().device}
-        options["quantization_config"] = BitsAndBytesConfig(
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
         )
     logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     model.untrained = sorted(info["missing_keys"])
-    allowed = [[], ["score.weight"]] if new_head else [[]]
-    require(model.untrained in allowed, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
-    return model.eval().requires_grad_(train and not args.lora_r)
+    model.share_prompts, model.last_mlp = False, []  # the plain path, until a check allows more
+    usable = not model.untrained or (new_head and model.untrained == ["score.weight"])
+    require(usable, f"{name} is no trained {type(model).__name__}: it lacks {model.untrained[:3]}")
+    if zero_stage() != 3 and not args.gradient_checkpointing:  # shards cannot run yet; recomputing skips no column
+        check_last_mlp(model)
+    return model.requires_grad_(train and not args.lora_r)
 
 
 def make_trainable(args: Args, model: Model) -> Model:
@@ -597,7 +620,7 @@ def make_trainable(args: Args, model: Model) -> Model:
                 parameter.data = parameter.data.float()
     if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
         for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
+            if isinstance(layer, transformers.GradientCheckpointingLayer):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return model
 
@@ -627,14 +650,26 @@ def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 def load_policy(args: Args, encoder: Encoder, name: str, train: bool) -> Model:
     require(encoder.stop_ids, f"--model_name_or_path {name}: the tokenizer has no EOS token")
     model = load_model(args, AutoModelForCausalLM, name, train)
+    if getattr(model.config, "output_router_logits", False):  # a mixture of experts cannot decode with this set
+        model.config.output_router_logits = False
     # The checkpoint's own sampling settings (top-k, penalties) must not leak in.
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.stop_ids[0])
     return make_trainable(args, model) if train else model
 
 
 def lm_head(model: Model, hidden: Tensor) -> Tensor:
-    config = model.config.get_text_config()
-    logits = model.get_output_embeddings()(hidden)
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    simple = PartialState().distributed_type == "NO" and compute_dtype() == torch.float32  # no engine, no autocast
+    if simple and hidden.requires_grad and head.weight.grad is not None:
+
+        def add_in_place(gradient: Tensor) -> None:
+            """Spare autograd a new tensor as large as the head. This also runs under `torch.autograd.grad`."""
+            head.weight.grad.addmm_(gradient.T, hidden.detach())
+
+        logits = F.linear(hidden, head.weight.detach(), head.bias)
+        logits.register_hook(add_in_place)
+    else:
+        logits = head(hidden)
     scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)  # Cohere, Granite
     cap = getattr(config, "final_logit_softcapping", None)  # Gemma 2
     logits = logits if scale == 1 else logits * scale
@@ -651,18 +686,13 @@ def chunked_head(model: Model, output: Any, positions: Tensor, targets: Tensor, 
         return read((lm_head(model, hidden) if model.fast_head else hidden).float(), targets)
 
     hidden = (output.last_hidden_state if model.fast_head else output.logits).flatten(0, 1)[positions]
-    chunks = math.ceil(len(targets) * model.config.get_text_config().vocab_size / LOGITS_PER_CHUNK)
+    size = max(1, LOGITS_PER_CHUNK // model.config.get_text_config().vocab_size)
+    chunks = math.ceil(len(targets) / size)
     if zero_stage() == 3:  # each call of the head gathers its weights from all processes
         chunks = int(accelerate.utils.gather(tensor([chunks])).max())
-    if chunks <= 1:
-        return run(hidden, targets)
-    pieces = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-    return torch.cat([checkpoint(run, *piece, use_reentrant=False) for piece in pieces], dim=1)
-
-
-def agree(ours: Tensor, theirs: Tensor, in_fp32: float, in_16_bits: float) -> bool:
-    tolerance = in_fp32 if theirs.dtype == torch.float32 else in_16_bits
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+    cuts = [-i * size for i in reversed(range(1, chunks))]  # from the end: the last chunk alone is not recomputed
+    *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
+    return torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in earlier] + [run(*last)], dim=1)
 
 
 @torch.no_grad()
@@ -688,7 +718,8 @@ class LanguageModel(nn.Module):
         length = max(map(len, rows))
         ids = tensor([row.prompt + row.responses[0] + [0] * (length - len(row)) for row in rows])
         trained = tensor([i * length + t for i, row in enumerate(rows) for t in row.extras["trained"]])
-        output = (self.model.base_model if self.model.fast_head else self.model)(ids, use_cache=False)
+        with skip_last_mlp(self.model, min(t for row in rows for t in row.extras["trained"]) - 1):
+            output = (self.model.base_model if self.model.fast_head else self.model)(ids, use_cache=False)
         return chunked_head(self.model, output, trained - 1, ids.flatten()[trained], token_losses)
 
 
@@ -757,8 +788,8 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
     if accelerator.sync_gradients:
         norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
         norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
-        counted = norm.isfinite() | (accelerator.mixed_precision == "fp16")  # an fp16 overflow only skips the step
-        meter.add({"grad_norm": norm.nan_to_num(0, 0).where(counted, norm)}, norm.isfinite().float())
+        forgiven = accelerator.mixed_precision == "fp16"  # there an overflow only skips the step; else `Run.log` stops
+        meter.add({"grad_norm": norm.nan_to_num(0, 0) if forgiven else norm}, norm.isfinite().float())
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
 
@@ -775,7 +806,7 @@ class Run:
     def __init__(self, args: Args, accelerator: Accelerator) -> None:
         """Check a resumed run's settings. Nothing is written until `begin`."""
         self.args, self.accelerator, self.folder = args, accelerator, args.output_dir
-        self.main, self.script, self.warned = accelerator.is_main_process, Path(__file__).read_bytes(), False
+        self.main, self.script = accelerator.is_main_process, Path(__file__).read_bytes()
         settings = json.loads(json.dumps(asdict(args), default=str))
         settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
         settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
@@ -785,7 +816,7 @@ class Run:
             "versions": {name: importlib.metadata.version(name) for name in libraries},
             "command": shlex.join(sys.argv),
             "script_sha256": hashlib.sha256(self.script).hexdigest(),
-            "run_id": uuid.uuid4().hex[:12],
+            "run_id": os.urandom(6).hex(),
         }
         if (self.folder / "args.json").exists():
             old = json.loads((self.folder / "args.json").read_text())
@@ -808,9 +839,9 @@ class Run:
         found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
-    def begin(self, model: Model, optimizer: Any) -> int:
-        """Open the logs, load the newest checkpoint if there is one, and return the number of updates done."""
-        self.model, self.optimizer = model, optimizer
+    def begin(self, model: Model, optimizer: Any, evaluate: Callable, eval_data: Dataset | None) -> range:
+        """Open the logs, load the newest checkpoint or else evaluate, and return the steps that remain."""
+        self.model, self.optimizer, self.evaluate, self.eval_data = model, optimizer, evaluate, eval_data
         newest = next(reversed(self.checkpoints()), None)
         done = self.load_checkpoint(newest) if newest else 0
         self.accelerator.wait_for_everyone()
@@ -822,21 +853,28 @@ class Run:
                 for name in self.LOGS:  # lines written after the checkpoint will be written again
                     (self.folder / name).write_bytes((newest / name).read_bytes() if newest else b"")
             if self.args.report_to == "wandb":
-                import wandb
-
+                self.wandb = importlib.import_module("wandb")
                 name, run_id = self.args.run_name or self.folder.name, self.record["run_id"]
                 with blame("--report_to wandb"):
-                    self.wandb = wandb.init(name=name, id=run_id, resume="allow", config=self.record)
+                    self.wandb.init(name=name, id=run_id, resume="allow", config=self.record)
                 self.wandb.define_metric("*", step_metric="step")
         self.progress = tqdm(total=self.args.num_updates, initial=done, disable=not self.main)
-        return done
+        if eval_data and not done:
+            self.log(0, "eval", *evaluate(eval_data))
+        return range(done + 1, self.args.num_updates + 1)
+
+    def end_step(self, step: int, metrics: dict[str, float]) -> None:
+        """Log an update, then evaluate and save if they are due."""
+        args = self.args
+        self.log(step, "train", metrics)
+        if self.eval_data and (step == args.num_updates or (args.eval_steps and step % args.eval_steps == 0)):
+            self.log(step, "eval", *self.evaluate(self.eval_data))
+        if args.save_steps and step % args.save_steps == 0:
+            self.save_checkpoint(step)
 
     def log(self, step: int, split: str, metrics: dict[str, float], samples: Sequence[dict] = ()) -> None:
         bad = [name for name, value in metrics.items() if not math.isfinite(value)]
         require(not bad, f"non-finite {split} {', '.join(bad[:3])} at step {step}: try a lower --learning_rate")
-        if metrics.get("val/contain_eos_token", 1) < 0.5 and not self.warned:
-            say("warning: most responses never stop: raise --response_length, or set --missing_eos_score or _penalty")
-            self.warned = True
         headline = {k: v for k, v in metrics.items() if re.search("^loss$|accurac|baseline|/scores$|/kl$", k)}
         if split == "train":
             self.progress.set_postfix(headline, refresh=False)
@@ -851,16 +889,11 @@ class Run:
             if self.args.report_to == "wandb":
                 if samples:
                     cells = [[str(v) if isinstance(v, list) else v for v in s.values()] for s in samples]
-                    line["samples"] = sys.modules["wandb"].Table(list(samples[0]), cells)
+                    line["samples"] = self.wandb.Table(list(samples[0]), cells)
                 self.wandb.log(line)
-
-    def evaluation_due(self, step: int) -> bool:
-        return step == self.args.num_updates or bool(self.args.eval_steps and step % self.args.eval_steps == 0)
 
     def save_checkpoint(self, step: int) -> None:
         """Write under another name and rename, so that a checkpoint is complete or absent."""
-        if not self.args.save_steps or step % self.args.save_steps:
-            return
         scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
         with blame(f"saving checkpoint-{step} in {self.folder}"):
             if self.main:
@@ -935,14 +968,8 @@ class Run:
 def main(args: Args) -> None:
     accelerator = start(args)
     encoder = Encoder("--model_name_or_path", args.model_name_or_path, args.model_revision)
-    tokenize = partial(
-        tokenize_example,
-        encoder=encoder,
-        max_prompt_length=args.max_prompt_length,
-        max_length=args.max_length,
-        everything=args.train_on_prompt,
-    )
-    train_data, eval_data = load_splits(args, tokenize)
+    limits: dict = dict(encoder=encoder, max_prompt_length=args.max_prompt_length, max_length=args.max_length)
+    train_data, eval_data = load_splits(args, partial(tokenize_example, everything=args.train_on_prompt, **limits))
     args.derive_sizes(accelerator.num_processes, len(train_data))
     run = Run(args, accelerator)
 
@@ -966,10 +993,7 @@ def main(args: Args) -> None:
         prompts = encoder.tokenizer.batch_decode([row.prompt for row in rows])
         return meter.means(), [{"prompt": p, "completion": text} for p, text in zip(prompts, texts, strict=True)]
 
-    done = run.begin(model, optimizer)
-    if eval_data and not done:
-        run.log(0, "eval", *evaluate(eval_data))
-    for step in range(done + 1, args.num_updates + 1):
+    for step in run.begin(model, optimizer, evaluate, eval_data):
         meter, learning_rate = Meter(), set_learning_rate(args, optimizer, step)
         rows = batch_at(args, train_data, step)
         num_tokens = sum(len(row.extras["trained"]) for row in rows)  # of the global batch
@@ -977,14 +1001,8 @@ def main(args: Args) -> None:
             with accelerator.accumulate(model):
                 optimize(args, accelerator, model, optimizer, summed_loss(batch, meter) / num_tokens, meter)
 
-        metrics = meter.means() | {
-            "learning_rate": learning_rate,
-            "epoch": step / math.ceil(len(train_data) / args.batch_size),
-        }
-        run.log(step, "train", metrics | {"seconds": time.perf_counter() - meter.began})
-        if eval_data and run.evaluation_due(step):
-            run.log(step, "eval", *evaluate(eval_data))
-        run.save_checkpoint(step)
+        metrics = meter.means() | {"learning_rate": learning_rate, "epoch": step / args.updates_per_epoch}
+        run.end_step(step, metrics | {"seconds": time.perf_counter() - meter.began})
     run.finish(language_model, encoder)
 
 

@@ -134,7 +134,7 @@ def test_transcripts_part_at_the_last_shared_marker(chosen, rejected, prompt):
 def test_every_row_comes_once_an_epoch_in_a_new_order(world, accelerator, encoder_for):
     tokenize = partial(ppo.tokenize_prompt, encoder=encoder_for(), max_prompt_length=99)
     data = ppo.load_data("--data", str(world.train), None, "train", tokenize)
-    args = SimpleNamespace(seed=1, batch_size=8, num_prompts=6)
+    args = SimpleNamespace(seed=1, batch_size=8, updates_per_epoch=3, num_prompts=6)
     offline = [row.number for step in range(1, 7) for row in sft.batch_at(args, data, step)]
     online = [row.number for step in range(1, 8) for row in ppo.prompts_at(args, data, step)]
     for first, second in (np.reshape(offline, (2, 21)), np.reshape(online, (2, 21))):

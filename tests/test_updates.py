@@ -146,6 +146,15 @@ def test_dpo_router_loss(world, tmp_path):
     assert result.metric("train/loss") == pytest.approx([math.log(2) + 0.1 * 2], abs=1e-4)
 
 
+def test_a_checkpoint_that_asks_for_router_logits_gives_the_same_run(world, tmp_path):
+    results = []
+    for asks in (False, True):
+        model = make_model("mixtral", num_key_value_heads=1, num_local_experts=4, output_router_logits=asks)
+        flags = world.flags("rloo", model_name_or_path=save(tmp_path / f"moe-{asks}", model))
+        results.append(run("rloo", tmp_path / str(asks), flags))
+    assert_same_run(*results)
+
+
 @pytest.mark.parametrize("lora_r", [0, 4])
 def test_dpo_reference_sources_give_one_run(lora_r, world, tmp_path):
     model, flags = load(world.policy), world.flags("dpo", max_steps=6, lora_r=lora_r)  # two shuffled epochs
