@@ -73,18 +73,23 @@ def padding_share(script: str, lengths: Lengths, computed: Tokens) -> float:
     return 1 - needed_tokens(script, lengths).train / computed.train
 
 
-def flops(shape: Shape, lengths: Lengths, backbone: Tokens, head_positions: float) -> float:
-    """A backward pass costs two forward passes. `head_positions` is already in units of forward passes."""
+def flops(shape: Shape, lengths: Lengths, backbone: Tokens, head_positions: float, skipping: bool = False) -> float:
+    """A backward pass costs two forward passes. `head_positions` is already in units of forward passes.
+
+    With `skipping`, the last layer's MLP leaves out every prompt token but the last.
+    """
     attended = sum(p * (p + 1) / 2 + sum(r * p + r * (r + 1) / 2 for r in responses) for p, responses in lengths)
     context = attended / batch_tokens(lengths)
     per_token = shape.layers * (24 * shape.hidden**2 + 4 * shape.hidden * context)
+    if skipping:
+        per_token -= 16 * shape.hidden**2 * sum(prompt - 1 for prompt, _ in lengths) / batch_tokens(lengths)
     return per_token * (3 * backbone.train + backbone.inference) + 2 * shape.hidden * shape.vocabulary * head_positions
 
 
 def useful_flops(script: str, shape: Shape, lengths: Lengths) -> float:
     passes = PASSES[script]
     head = (3 * passes.head_train + passes.head_inference) * response_tokens(lengths)
-    return flops(shape, lengths, needed_tokens(script, lengths), head)
+    return flops(shape, lengths, needed_tokens(script, lengths), head, skipping=True)
 
 
 def gpu_flop_ratio(script: str, shape: Shape, lengths: Lengths, ours: Tokens, peer: Tokens) -> float:
@@ -96,4 +101,4 @@ def gpu_flop_ratio(script: str, shape: Shape, lengths: Lengths, ours: Tokens, pe
     peer_head: float = chunked + (responses if script == "rloo" else 0)  # the same, in TRL's RLOO
     if script in ("online_dpo", "ppo"):  # these two build the logits at every position, in training and the reference
         peer_head = (3 * passes.head_train + 1) * peer.train / passes.train + responses
-    return flops(shape, lengths, peer, peer_head) / flops(shape, lengths, ours, our_head)
+    return flops(shape, lengths, peer, peer_head) / flops(shape, lengths, ours, our_head, skipping=True)

@@ -33,11 +33,13 @@ LETTERS = Shape(layers=1, hidden=64, heads=1, vocabulary=512)  # padding depends
 # One thread each, since scripts run side by side. glibc hands freed tensors straight back, so resident means live.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 LIVE_MEMORY = ONE_THREAD | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+VOCABULARY, RESPONSES = SHAPES["pythia-1b"].vocabulary, 16  # the vocabulary and micro-batch of the online recipes
 COLUMNS = {
     "Recipe's micro-batch / minibatch": "{recipe_micro_batch} / {recipe_batch_size}",
     "Padding": "{padding_share:.1%}",
-    "Activations, MiB": "{activation_mib:.1f}",
-    "with 3× the vocabulary": "{activation_mib_vocabulary_x3:.1f}",
+    "Activations of 16 responses, MiB": "{activation_mib_vocabulary_x1:.0f}",
+    "with 3× the vocabulary": "{activation_mib_vocabulary_x3:.0f}",
+    "Activations of a small batch, MiB": "{activation_mib:.1f}",
     "with 10× the accumulation": "{activation_mib_accumulation_x10:.1f}",
     "ms per episode": "{ms_per_episode:.1f}",
     "with 10× the batch": "{ms_per_episode_batch_x10:.1f}",
@@ -63,13 +65,17 @@ def measure(script: str, examples: list[workload.Example], folder: Path) -> repo
     job = Job(script, str(folder / "letters"), str(rows), batch_size, Setting(micro_batch), updates=1)
     recipe = run_ours(job, ONE_THREAD)
 
+    size = RESPONSES if script in ("sft", "rloo", "ppo") else RESPONSES // 2  # the others count pairs
+    workload.save_batch(workload.choose(script, examples, size), rows)
+    job = replace(job, batch_size=size, setting=Setting(size), updates=2)
+    narrow, wide = (run_ours(replace(job, models=str(folder / name)), LIVE_MEMORY) for name in ("x1", "x3"))
+
     size = 2 * RLOO_K if script == "rloo" else 4
     batch = workload.choose(script, examples, size)
     workload.save_batch(batch, rows)
     rollout_batch = size if script in workload.RESPONSES_PER_PROMPT else None
-    job = replace(job, models=str(folder / "x1"), batch_size=size, setting=Setting(size // 2, rollout_batch), updates=2)
+    job = replace(job, models=str(folder / "tiny"), batch_size=size, setting=Setting(size // 2, rollout_batch))
     base = run_ours(job, LIVE_MEMORY)
-    wide = run_ours(replace(job, models=str(folder / "x3")), LIVE_MEMORY)
     workload.save_batch(10 * batch, rows)
     long = run_ours(replace(job, batch_size=10 * size), LIVE_MEMORY)
     return {
@@ -77,6 +83,7 @@ def measure(script: str, examples: list[workload.Example], folder: Path) -> repo
         "recipe_batch_size": batch_size,
         "padding_share": padding_share(script, lengths, recipe.tokens),
         "activation_mib": base.activation_bytes / report.MIB,
+        "activation_mib_vocabulary_x1": narrow.activation_bytes / report.MIB,
         "activation_mib_vocabulary_x3": wide.activation_bytes / report.MIB,
         "activation_mib_accumulation_x10": long.activation_bytes / report.MIB,
         "ms_per_episode": 1000 * median(base.seconds) / size,
@@ -92,8 +99,8 @@ def main(args: Options) -> None:
         folder = Path(scratch)
         tokenizer = workload.prepare(args.data, folder, shape.vocabulary)
         workload.save_models(LETTERS, workload.train_tokenizer([], LETTERS.vocabulary), folder / "letters")
-        workload.save_models(shape, tokenizer, folder / "x1")
-        workload.save_models(replace(shape, vocabulary=3 * shape.vocabulary), tokenizer, folder / "x3")
+        for name, vocabulary in (("tiny", shape.vocabulary), ("x1", VOCABULARY), ("x3", 3 * VOCABULARY)):
+            workload.save_models(replace(shape, vocabulary=vocabulary), tokenizer, folder / name)
         with ThreadPoolExecutor(1 if torch.cuda.is_available() else len(os.sched_getaffinity(0))) as pool:
             started = {
                 script: pool.submit(measure, script, workload.examples_for(script, folder, tokenizer), folder)
