@@ -8,18 +8,18 @@ TASK=hh PRESET=${1:-}
 
 SFT_BATCH=64 PAIR_BATCH=64 ONLINE_DPO_BATCH=128 RL_BATCH=512
 SFT_LR=5e-7 REWARD_LR=3e-6 DPO_LR=5e-7 ONLINE_DPO_LR=5e-7 PPO_LR=3e-6 RLOO_LR=1e-6
-WARMUP=150 PPO_EPOCHS=4 RESPONSE_LENGTH=256
+WARMUP=150 SFT_EPOCHS=1 DPO_EPOCHS=1 PPO_EPOCHS=4 RESPONSE_LENGTH=256
 EVAL_STEPS=200 SAVE_STEPS=100 PUBLISHED="--published hh-$PRESET"
 case $PRESET in
   1b) : "${MICRO:=16}" ;;
   2.8b) : "${MICRO:=8}" ;;
   6.9b) : "${MICRO:=4}" "${CONFIG:=benchmark/configs/zero3.yaml}" ;;
   cpu)
-    : "${MODEL:=EleutherAI/pythia-70m-deduped}" "${ROWS:=2000}" "${EPISODES:=512}"
-    : "${EVAL_ROWS:=128}" "${EVAL_PAIRS:=512}" "${MICRO:=4}"
-    SFT_BATCH=16 PAIR_BATCH=16 ONLINE_DPO_BATCH=8 RL_BATCH=16
-    SFT_LR=1e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=2e-5 PPO_LR=2e-5 RLOO_LR=2e-5
-    WARMUP=4 PPO_EPOCHS=1 RESPONSE_LENGTH=128 PUBLISHED=
+    : "${MODEL:=EleutherAI/pythia-70m}" "${ROWS:=768}" "${EPISODES:=160}"
+    : "${EVAL_ROWS:=64}" "${EVAL_PAIRS:=256}" "${MICRO:=2}"
+    SFT_BATCH=8 PAIR_BATCH=8 ONLINE_DPO_BATCH=4 RL_BATCH=8 SFT_EPOCHS=0.5 DPO_EPOCHS=0.375
+    SFT_LR=5e-6 REWARD_LR=1e-5 DPO_LR=3e-6 ONLINE_DPO_LR=3e-6 RLOO_LR=3e-6
+    WARMUP=4 PPO_EPOCHS=1 RESPONSE_LENGTH=96 PUBLISHED=
     ;;
   smoke)
     : "${MODEL:=EleutherAI/pythia-14m}" "${ROWS:=8}" "${EPISODES:=8}" "${EVAL_ROWS:=4}" "${EVAL_PAIRS:=4}" "${MICRO:=2}"
@@ -32,7 +32,7 @@ source "$(dirname "$0")/common.sh"
 
 PAIRS=$(((EPISODES + 1) / 2)) # Online DPO's episodes are pairs: this gives it as many completions as the others
 ADAM="--adam_epsilon 1e-8 --weight_decay 0"
-OFFLINE="--num_train_epochs 1 --max_prompt_length 256 --max_length 512 --max_grad_norm 10 $ADAM"
+OFFLINE="--max_prompt_length 256 --max_length 512 --max_grad_norm 10 $ADAM"
 ROLLOUT="--max_prompt_length 256 --response_length $RESPONSE_LENGTH --local_rollout_forward_batch_size $((8 * MICRO))"
 
 prepare
@@ -40,14 +40,17 @@ for seed in $SEEDS; do
   begin "$seed"
 
   stage sft accelerate launch "${LAUNCH[@]}" sft.py --model_name_or_path "$MODEL" "${DEMONSTRATIONS[@]}" \
-    $(batch $SFT_BATCH) $OFFLINE --learning_rate $SFT_LR --lr_scheduler_type constant --warmup_steps $WARMUP
+    $(batch $SFT_BATCH) --num_train_epochs $SFT_EPOCHS $OFFLINE \
+    --learning_rate $SFT_LR --lr_scheduler_type constant --warmup_steps $WARMUP
 
   stage reward_model accelerate launch "${LAUNCH[@]}" reward_model.py --model_name_or_path "$SFT" "${PREFERENCES[@]}" \
-    $(batch $PAIR_BATCH) $OFFLINE --learning_rate $REWARD_LR --lr_scheduler_type cosine --warmup_steps 0 \
+    $(batch $PAIR_BATCH) --num_train_epochs 1 $OFFLINE \
+    --learning_rate $REWARD_LR --lr_scheduler_type cosine --warmup_steps 0 \
     --reference_dataset_name "$OUT/data/sft/train.jsonl"
 
   stage dpo accelerate launch "${LAUNCH[@]}" dpo.py --model_name_or_path "$SFT" "${PREFERENCES[@]}" \
-    $(batch $PAIR_BATCH) $OFFLINE --learning_rate $DPO_LR --lr_scheduler_type constant --warmup_steps $WARMUP --beta 0.1
+    $(batch $PAIR_BATCH) --num_train_epochs $DPO_EPOCHS $OFFLINE \
+    --learning_rate $DPO_LR --lr_scheduler_type constant --warmup_steps $WARMUP --beta 0.1
 
   stage online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
     $(batch $ONLINE_DPO_BATCH) --total_episodes $PAIRS --learning_rate $ONLINE_DPO_LR --lr_scheduler_type linear \

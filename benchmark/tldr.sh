@@ -8,17 +8,18 @@ TASK=tldr PRESET=${1:-}
 # The published values. Batches are global: rows, pairs, or completions in PPO and RLOO.
 SFT_BATCH=128 PAIR_BATCH=64 ONLINE_DPO_BATCH=128 PPO_BATCH=512 RLOO_BATCH=4096
 SFT_LR=3e-6 REWARD_LR=3e-6 DPO_LR=3e-6 ONLINE_DPO_LR=5e-7 RL_LR=3e-6
-PPO_EPOCHS=4 RLOO_EPOCHS=2 SFT_LOSS=--train_on_prompt ONLINE_DPO_EOS="--missing_eos_penalty 1"
+SFT_EPOCHS=1 DPO_EPOCHS=1 PPO_EPOCHS=4 RLOO_EPOCHS=2
+SFT_LOSS=--train_on_prompt ONLINE_DPO_EOS="--missing_eos_penalty 1"
 EVAL_TEMPERATURE=0 EVAL_LENGTH=128 EVAL_STEPS=200 SAVE_STEPS=100 PUBLISHED="--published tldr-$PRESET"
 case $PRESET in
   1b) : "${MICRO:=16}" ;;
   2.8b) : "${MICRO:=8}" ;;
   6.9b) : "${MICRO:=4}" "${CONFIG:=benchmark/configs/zero3.yaml}" ;;
   cpu)
-    : "${MODEL:=EleutherAI/pythia-70m-deduped}" "${ROWS:=2000}" "${EPISODES:=512}"
-    : "${EVAL_ROWS:=128}" "${EVAL_PAIRS:=512}" "${MICRO:=4}"
-    SFT_BATCH=16 PAIR_BATCH=16 ONLINE_DPO_BATCH=8 PPO_BATCH=16 RLOO_BATCH=16
-    SFT_LR=2e-4 REWARD_LR=1e-4 DPO_LR=2e-5 ONLINE_DPO_LR=2e-5 RL_LR=2e-5
+    : "${MODEL:=EleutherAI/pythia-70m}" "${ROWS:=1024}" "${EPISODES:=192}"
+    : "${EVAL_ROWS:=64}" "${EVAL_PAIRS:=256}" "${MICRO:=2}"
+    SFT_BATCH=8 PAIR_BATCH=8 ONLINE_DPO_BATCH=4 PPO_BATCH=8 RLOO_BATCH=8 SFT_EPOCHS=0.5 DPO_EPOCHS=0.375
+    SFT_LR=1e-5 REWARD_LR=2e-5 ONLINE_DPO_LR=3e-6
     PPO_EPOCHS=1 RLOO_EPOCHS=1 SFT_LOSS= ONLINE_DPO_EOS="--missing_eos_score -1"
     EVAL_TEMPERATURE=0.7 EVAL_LENGTH=53 PUBLISHED=
     ;;
@@ -43,7 +44,7 @@ for seed in $SEEDS; do
   begin "$seed"
 
   stage sft accelerate launch "${LAUNCH[@]}" sft.py --model_name_or_path "$MODEL" "${DEMONSTRATIONS[@]}" \
-    $(batch $SFT_BATCH) --num_train_epochs 1 --learning_rate $SFT_LR --lr_scheduler_type cosine $NPLUS \
+    $(batch $SFT_BATCH) --num_train_epochs $SFT_EPOCHS --learning_rate $SFT_LR --lr_scheduler_type cosine $NPLUS \
     --max_prompt_length 512 --max_length 562 $SFT_LOSS
 
   stage reward_model accelerate launch "${LAUNCH[@]}" reward_model.py --model_name_or_path "$SFT" "${PREFERENCES[@]}" \
@@ -51,7 +52,7 @@ for seed in $SEEDS; do
     --max_prompt_length 512 --max_length 638 --reference_dataset_name "$OUT/data/sft/train.jsonl"
 
   stage dpo accelerate launch "${LAUNCH[@]}" dpo.py --model_name_or_path "$SFT" "${PREFERENCES[@]}" \
-    $(batch $PAIR_BATCH) --num_train_epochs 1 --learning_rate $DPO_LR --lr_scheduler_type cosine $NPLUS \
+    $(batch $PAIR_BATCH) --num_train_epochs $DPO_EPOCHS --learning_rate $DPO_LR --lr_scheduler_type cosine $NPLUS \
     --max_prompt_length 512 --max_length 638 --beta 0.05
 
   stage online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \

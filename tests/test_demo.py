@@ -33,16 +33,16 @@ def write_reviews(folder, **splits):
         (folder / f"{split}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
 
 
-def test_imdb_openings_are_five_words_and_never_on_both_sides(tmp_path):
-    write_reviews(tmp_path, train=["a b<br /><br />c d e f", "too short"], test=["a b c d e other", "u v w x y z"])
-    assert prompts.imdb_openings(tmp_path) == (["a b c d e"], ["u v w x y"])
+def test_imdb_openings_are_three_words_and_never_on_both_sides(tmp_path):
+    write_reviews(tmp_path, train=["a b<br /><br />c d", "too short"], test=["a b c other", "u v w x y z"])
+    assert prompts.imdb_openings(tmp_path) == (["a b c"], ["u v w"])
 
 
 @pytest.mark.parametrize(
     ("splits", "message"),
     [
         ({}, "train.jsonl.gz must be gzipped JSON lines"),
-        ({"train": ["short"]}, "no review of more than 5 words"),
+        ({"train": ["short"]}, "no review of more than 3 words"),
         ({"train": ["a b c d e f"], "test": ["a b c d e g"]}, "opens like a training review"),
     ],
 )
@@ -115,7 +115,7 @@ def test_samples_follow_the_tempered_distribution(model):
     assert shares.tolist() == pytest.approx(plain_logprobs(model, [1, 2]).exp().tolist(), abs=0.02)
 
 
-@pytest.mark.parametrize(("frontier", "count"), [(False, 6), (True, 14)])
+@pytest.mark.parametrize(("frontier", "count"), [(False, 6), (True, 13)])
 def test_the_scripts_accept_every_command(frontier, count):
     plan = stages.plan(Path("out"), frontier, scale=1.0, seed=0)
     assert len({stage.folder for stage in plan}) == count
@@ -123,7 +123,8 @@ def test_the_scripts_accept_every_command(frontier, count):
         args = tyro.cli(importlib.import_module(stage.script).Args, args=stage.command()[1:])
         args.derive_sizes(1, 400)
         if stage.script in ("ppo", "rloo", "online_dpo"):
-            assert args.reward_model_path == "out/reward_model"
+            sources = (None, "benchmark/demo/models.py:reward") if frontier else ("out/reward_model", None)
+            assert (args.reward_model_path, args.reward_fn) == sources
             assert args.batch_size * (2 if stage.script == "online_dpo" else 1) == 32
         if stage.beta is not None:
             assert (args.beta if "dpo" in stage.script else args.kl_coef) == stage.beta

@@ -70,7 +70,7 @@ def main(args: Args) -> None:
     if not 0 < args.scale < math.inf:
         raise SystemExit(f"--scale must be a positive number, not {args.scale}")
     seen, unseen = prompts.imdb_openings(args.imdb) if args.imdb else prompts.written_openings()
-    seen = prompts.draw(seen, max(16, stages.scaled(200, args.scale)), args.seed)
+    seen = prompts.draw(seen, max(16, stages.scaled(400 if args.imdb else 200, args.scale)), args.seed)
     unseen = prompts.draw(unseen, max(16, stages.scaled(256, args.scale)), args.seed)
     claim(args)
 
@@ -84,8 +84,8 @@ def main(args: Args) -> None:
             )
             results.append(report.Result(stage.script, stage.beta, rows))
 
-    metrics = read_rows(args.out / "reward_model" / "metrics.jsonl")
-    report.write_report(args.out, results, [line for line in metrics if "eval/accuracy" in line][-1])
+    metrics = {} if args.imdb else read_rows(args.out / "reward_model" / "metrics.jsonl")[-1]
+    report.write_report(args.out, results, metrics)
 
 
 if __name__ == "__main__":

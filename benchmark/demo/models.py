@@ -94,3 +94,8 @@ def p_positive(texts: list[str]) -> list[float]:
         probs = model(torch.tensor([rows[i] for i in batch])).logits.softmax(-1)
         scores.update(zip(batch, probs[:, model.config.label2id["POSITIVE"]].tolist(), strict=True))
     return [scores[i] for i in range(len(rows))]
+
+
+def reward(prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
+    """The frontier's `--reward_fn`. Like the demo's reward model, it puts praise and blame 10 apart."""
+    return [10 * p for p in p_positive([a + b for a, b in zip(prompts, completions, strict=True)])]

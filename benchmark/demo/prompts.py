@@ -28,7 +28,7 @@ UNSEEN_SUBJECTS = (
     "thriller screenplay finale documentary cinematography editing premise musical "
     "episode adaptation climax series production romance cartoon picture"
 ).split()
-IMDB_WORDS = 5
+IMDB_WORDS = 3  # few enough that the completion, not the opening, decides the sentiment
 
 
 def written_openings() -> tuple[list[str], list[str]]:

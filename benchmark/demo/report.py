@@ -90,12 +90,11 @@ def plot(results: list[Result]) -> Figure:
 
 
 def write_report(out: Path, results: list[Result], reward_metrics: dict[str, float]) -> None:
-    accuracy, baseline = reward_metrics["eval/accuracy"], reward_metrics["eval/length_baseline"]
-    text = (
-        f"Completions of unseen openings, each with the classifier's P(positive):\n\n"
-        f"```\n{samples(results, 4)}\n```\n\n{table(results)}\n\n"
-        f"Reward model: {accuracy:.0%} right on held-out pairs, where 'the longer one wins' gets {baseline:.0%}.\n"
-    )
+    text = "Completions of unseen openings, each with the classifier's P(positive):\n\n"
+    text += f"```\n{samples(results, 4)}\n```\n\n{table(results)}\n"
+    if reward_metrics:
+        right, longer = reward_metrics["eval/accuracy"], reward_metrics["eval/length_baseline"]
+        text += f"\nReward model: {right:.0%} right on held-out pairs, where 'the longer one wins' gets {longer:.0%}.\n"
     (out / "results.md").write_text(text, encoding="utf-8")
     plot(results).savefig(out / "demo.png")
     print(f"\n{text}\nWrote {out / 'results.md'} and {out / 'demo.png'}")

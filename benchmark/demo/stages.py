@@ -48,7 +48,7 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
     def online(batch_size: int, updates: int, learning_rate: float) -> dict[str, object]:
         return {
             "model_name_or_path": sft,
-            "reward_model_path": reward_model,
+            **({"reward_fn": "benchmark/demo/models.py:reward"} if frontier else {"reward_model_path": reward_model}),
             "dataset_name": data / "prompts.jsonl",
             "per_device_train_batch_size": batch_size,
             "gradient_accumulation_steps": 1,
@@ -62,17 +62,17 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
 
     # An online update is 32 completions for each method: an episode of Online DPO is a pair.
     one_step = {"num_ppo_epochs": 1, "num_mini_batches": 1}
+    rate = 1e-4 if frontier else 2e-5  # at the lower rate, no run on IMDb gets far enough for its β to matter
     methods = {
-        "dpo": ("beta", offline(sft, "pairs", 16, 12, 2e-5)),
-        "ppo": ("kl_coef", online(32, 10, 2e-5) | one_step),
-        "rloo": ("kl_coef", online(32, 10, 2e-5) | one_step | {"rloo_k": 4}),
-        "online_dpo": ("beta", online(16, 10, 2e-5)),
+        "dpo": ("beta", offline(sft, "pairs", 16, 12, rate)),
+        "ppo": ("kl_coef", online(32, 10, rate) | one_step),
+        "rloo": ("kl_coef", online(32, 10, rate) | one_step | {"rloo_k": 4}),
+        "online_dpo": ("beta", online(16, 10, rate)),
     }
     validation = {"eval_dataset_name": data / "validation_pairs.jsonl"}
-    stages = [
-        Stage("sft", sft, offline(BASE_MODEL, "sft", 24, 20, 1e-4)),
-        Stage("reward_model", reward_model, offline(sft, "pairs", 16, 32, 1e-4) | validation),
-    ]
+    stages = [Stage("sft", sft, offline(BASE_MODEL, "sft", 24, 20, 1e-4))]
+    if not frontier:  # real openings give too few pairs for a reward model, so there the classifier gives the reward
+        stages.append(Stage("reward_model", reward_model, offline(sft, "pairs", 16, 32, 1e-4) | validation))
     for script, (beta_flag, flags) in methods.items():
         for beta in BETAS[script] if frontier else BETAS[script][1:2]:
             folder = out / (f"{script}-{beta}" if frontier else script)
