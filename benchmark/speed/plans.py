@@ -19,9 +19,9 @@ CPU_PLANS = {
     "sft": Plan(8, [Setting(1)], ONE_AND_TWO),
     "reward_model": Plan(8, [Setting(1)], ONE_AND_TWO),
     "dpo": Plan(4, [Setting(1)], ONE_AND_TWO),
-    "rloo": Plan(8, [Setting(RLOO_K)], [Setting(1, RLOO_K), Setting(2, RLOO_K), Setting(1)]),
+    "rloo": Plan(8, [Setting(RLOO_K)], [Setting(1, RLOO_K), Setting(1)]),
     "online_dpo": Plan(8, [Setting(1)], ONE_AND_TWO),
-    "ppo": Plan(8, [Setting(1)], ONE_AND_TWO),
+    "ppo": Plan(8, [Setting(1)], [Setting(2)]),  # the peer is slower at 1
 }
 GPU_BATCH_SIZE = 64
 
