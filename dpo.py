@@ -228,6 +228,7 @@ def start(args: Args) -> Accelerator:
     resumable = args.resume and (args.output_dir / "args.json").exists()
     require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, or --resume its run")
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # with a mask its gradient can be NaN (pytorch/pytorch#196678)
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules
     accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=2))])
     processes = accelerator.num_processes
@@ -494,6 +495,13 @@ def tokenize_with_reference(record: dict, **limits: Any) -> Row | str:
     return row
 
 
+def has_ref_logps(data: Dataset) -> bool:
+    given = np.array([extras != "{}" for extras in data["extras"][:]])
+    first = data[int(given.argmin())]["number"]
+    require(given.all() or not given.any(), f"row {first} lacks ref_chosen_logps: give it in every row, or in none")
+    return given.all()
+
+
 def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
     rows = data.__getitems__([int(i) for i in indices])
     return [Row(r["prompt"], r["responses"], json.loads(r["extras"]), number=r["number"]) for r in rows]
@@ -727,7 +735,8 @@ def lm_head(model: Model, hidden: Tensor) -> Tensor:
     if simple and hidden.requires_grad and head.weight.grad is not None:
 
         def add_in_place(gradient: Tensor) -> None:
-            """Spare autograd a new tensor as large as the head. This also runs under `torch.autograd.grad`."""
+            """Spare autograd a new tensor as large as the head."""
+            require(torch.autograd._is_checkpoint_valid(), "for `autograd.grad`, set `simple = False` in `lm_head`")
             head.weight.grad.addmm_(gradient.T, hidden.detach())
 
         logits = F.linear(hidden, head.weight.detach(), head.bias)
@@ -844,41 +853,44 @@ def greedy_samples(model: Model, encoder: Encoder, rows: list[Row]) -> list[str]
     return encoder.tokenizer.batch_decode(tokens[:, ids.shape[1] :], skip_special_tokens=True)
 
 
+def precompute(args: Args, data: Dataset, forward: Callable) -> dict[int, list[float]]:
+    """The log-probabilities of both answers, by row number."""
+    found: list = []
+    for batch in in_order(args, data, "reference log-probabilities"):
+        found += zip([row.number for row in batch], forward(batch)[0][0].tolist(), strict=True)
+    return dict(gather_object(found))
+
+
 class Reference:
-    """Gives log π_ref of both answers, [pairs, 2]: from a table made beforehand, or on the fly."""
+    """Gives log π_ref of both answers, [pairs, 2]: from the data's columns, from a table made first, or on the fly."""
 
     @torch.no_grad()
     def __init__(self, args: Args, encoder: Encoder, policy: PairPolicy, splits: dict[str, Dataset]) -> None:
         name, self.free = args.ref_model_name_or_path, args.reference_free
-        given = [split for split, data in splits.items() if "ref_logps" in fetch(data, [0])[0].extras]
-        self.given = [] if name else given
-        needed = {split: data for split, data in splits.items() if split not in self.given and not self.free}
-        precompute = args.precompute_ref_log_probs or "train" not in needed
-        self.tables: dict[str, dict[int, list[float]]] = {}
+        self.given = [split for split, data in splits.items() if not (name or self.free) and has_ref_logps(data)]
+        needed = [split for split in splits if split not in self.given and not self.free]
+        on_the_fly = "train" in needed and not args.precompute_ref_log_probs
+        source = "on the fly" if on_the_fly else "precomputed" if "train" in needed else "columns"
+        say(f"reference: {'none' if self.free else source}")
+
         # Before the first update the policy is its own reference, and under LoRA it remains so.
         self.forward: Any = adapters_off(policy)(policy.forward)
-        model, own_copy = policy.model, name or not (precompute or args.lora_r)
+        model = policy.model
         if name:
             theirs = Encoder("--ref_model_name_or_path", name).tokenizer.get_vocab()
             require(theirs == encoder.tokenizer.get_vocab(), "--ref_model_name_or_path has another vocabulary")
-        if own_copy:
+        if own_copy := name or (on_the_fly and not args.lora_r):
             model = load_policy(args, encoder, name or args.model_name_or_path, train=False)
             self.forward = freeze(PairPolicy(model))
             check_head("reference", model)
             check_sharing("reference", model, longest(*splits.values()), k=2, response_length=8)
-        source = "none" if self.free else "columns" if "train" in self.given else "precomputed"
-        say(f"reference: {source if precompute else 'on the fly'}")
         if "eval" in splits:
             self.sample_rows = fetch(splits["eval"], range(min(NUM_SAMPLES, len(splits["eval"]))))
             with torch.autocast(model.device.type, compute_dtype(), compute_dtype() != torch.float32):
                 self.samples = greedy_samples(model, encoder, self.sample_rows)
-        if precompute:
-            for split, data in needed.items():
-                found: list = []
-                for batch in in_order(args, data, f"reference log-probabilities ({split})"):
-                    found += zip([row.number for row in batch], self(split, batch).tolist(), strict=True)
-                self.tables[split] = dict(gather_object(found))
-            if own_copy and zero_stage() == 3:
+        self.tables = {split: precompute(args, splits[split], self.forward) for split in needed if not on_the_fly}
+        if own_copy and not on_the_fly:
+            if zero_stage() == 3:
                 self.forward.destroy()
             del self.forward, model
             gc.collect()
@@ -1013,8 +1025,9 @@ class Run:
         """Open the logs, load the newest checkpoint or else evaluate, and return the steps that remain."""
         self.model, self.optimizer, self.evaluate, self.eval_data = model, optimizer, evaluate, eval_data
         newest = next(reversed(self.checkpoints()), None)
+        found = global_sum(tensor(int(bool(newest)))).item()
+        require(found in (0, self.args.world_size), "--resume: some processes see no checkpoint: share --output_dir")
         done = self.load_checkpoint(newest) if newest else 0
-        self.accelerator.wait_for_everyone()
         if self.main:
             with blame(f"--output_dir {self.folder}"):
                 self.folder.mkdir(parents=True, exist_ok=True)

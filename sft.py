@@ -200,6 +200,7 @@ def start(args: Args) -> Accelerator:
     resumable = args.resume and (args.output_dir / "args.json").exists()
     require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, or --resume its run")
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # with a mask its gradient can be NaN (pytorch/pytorch#196678)
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules
     accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=2))])
     processes = accelerator.num_processes
@@ -663,7 +664,8 @@ def lm_head(model: Model, hidden: Tensor) -> Tensor:
     if simple and hidden.requires_grad and head.weight.grad is not None:
 
         def add_in_place(gradient: Tensor) -> None:
-            """Spare autograd a new tensor as large as the head. This also runs under `torch.autograd.grad`."""
+            """Spare autograd a new tensor as large as the head."""
+            require(torch.autograd._is_checkpoint_valid(), "for `autograd.grad`, set `simple = False` in `lm_head`")
             head.weight.grad.addmm_(gradient.T, hidden.detach())
 
         logits = F.linear(hidden, head.weight.detach(), head.bias)
@@ -843,8 +845,9 @@ class Run:
         """Open the logs, load the newest checkpoint or else evaluate, and return the steps that remain."""
         self.model, self.optimizer, self.evaluate, self.eval_data = model, optimizer, evaluate, eval_data
         newest = next(reversed(self.checkpoints()), None)
+        found = global_sum(tensor(int(bool(newest)))).item()
+        require(found in (0, self.args.world_size), "--resume: some processes see no checkpoint: share --output_dir")
         done = self.load_checkpoint(newest) if newest else 0
-        self.accelerator.wait_for_everyone()
         if self.main:
             with blame(f"--output_dir {self.folder}"):
                 self.folder.mkdir(parents=True, exist_ok=True)

@@ -182,6 +182,15 @@ def test_the_heads_gradient_accumulates_in_place(name, chunk, monkeypatch):
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected), rtol=1e-4, atol=2e-3)
 
 
+def test_autograd_grad_is_stopped_before_it_adds_to_the_heads_gradient():
+    model, rows = checked("gpt2"), make_rows()
+    rloo.Policy(model, 1.0, 0)(rows)[0].sum().backward()
+    before = model.lm_head.weight.grad.clone()
+    with pytest.raises(SystemExit, match="simple = False"):
+        torch.autograd.grad(rloo.Policy(model, 1.0, 0)(rows)[0].sum(), list(model.parameters()))
+    assert torch.equal(model.lm_head.weight.grad, before)
+
+
 def test_gpt_neos_window_must_hold_the_whole_row():
     model = make_model("gpt_neo", **MODELS["gpt_neo"] | dict(window_size=64))
     for length, shared in ((32, True), (50, False)):

@@ -158,6 +158,14 @@ def test_resume_on_another_number_of_processes(baseline, world, tmp_path):
     assert_same_run(run("ppo", tmp_path, flags | TWO_BY_TWO, "ddp"), baseline("ppo"))
 
 
+def test_resume_stops_if_a_node_does_not_see_the_checkpoint(world, tmp_path):
+    flags = world.flags("sft", save_steps=2, resume=True)
+    assert run("sft", tmp_path / "0/out", flags, before=KILL_AT_RENAME, check=False).code == -9
+    (tmp_path / "1").mkdir()
+    own_disk = f"import os; os.chdir({str(tmp_path)!r} + '/' + os.environ['RANK'])"
+    assert_refused(run("sft", "out", flags | TWO_BY_TWO, "ddp", before=own_disk, check=False), "share --output_dir")
+
+
 def test_resume_before_the_first_checkpoint_starts_afresh(baseline, world, tmp_path):
     flags = world.flags("sft", save_steps=1, resume=True)
     assert run("sft", tmp_path, flags, before=KILL_WHILE_WRITING.format(call=1), check=False).code == -9

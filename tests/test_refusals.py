@@ -55,6 +55,12 @@ def test_unfit_models(world, tmp_path):
     refused("encoder-decoder", model_name_or_path=tmp_path / "t5")
 
 
+def test_reference_columns_in_only_some_rows(world, tmp_path):
+    rows = [row | {"ref_chosen_logps": -1, "ref_rejected_logps": -2} for row in world.rows[:2]] + world.rows[2:]
+    flags = world.flags("dpo", dataset_name=write_rows(tmp_path / "rows.jsonl", rows))
+    assert_refused(run("dpo", tmp_path / "out", flags, check=False), "row 3", "ref_chosen_logps")
+
+
 def test_a_models_own_code_never_runs(world, tmp_path):
     folder = shutil.copytree(world.policy, tmp_path / "model")
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

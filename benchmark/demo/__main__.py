@@ -6,6 +6,7 @@ classifier scores them on unseen openings. A second call skips the stages that a
 
 import json
 import math
+import os
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import tyro
 
 from benchmark.demo import data, prompts, report, stages
@@ -62,7 +64,8 @@ def once(folder: Path, name: str, work: Callable[[], Any]) -> Any:
 def train(stage: stages.Stage) -> None:
     command = stage.command() + (["--resume"] if stage.folder.exists() else [])
     print("$ python", shlex.join(command), flush=True)
-    if status := subprocess.run([sys.executable, *command]).returncode:
+    device = {"ACCELERATE_USE_CPU": str(not torch.cuda.is_available())}  # not Apple's GPU, which is untested
+    if status := subprocess.run([sys.executable, *command], env=device | os.environ).returncode:
         raise SystemExit(f"{command[0]} failed with status {status}. The next call goes on from this stage.")
 
 
