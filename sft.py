@@ -3,19 +3,17 @@
     loss = −mean over the global batch's trained tokens of log π(token | the tokens before it)
 
 The trained tokens are the completion with its EOS, or the assistant's turns. Defaults: Huang et al., arXiv 2403.17031.
-The default batch is for eight GPUs. Processes, precision and DeepSpeed are flags of `accelerate launch`.
-To change the method, go to the section "The algorithm" and to `main`, both near the end of this file.
+The default batch is for eight GPUs: on N, multiply --gradient_accumulation_steps by 8/N. Processes, precision and
+DeepSpeed are flags of `accelerate launch`. To change the method, search the script for "---- The algorithm".
 
     accelerate launch sft.py --model_name_or_path EleutherAI/pythia-1b-deduped --dataset_name trl-lib/tldr
 """
 
 import csv
 import hashlib
-import importlib.metadata
 import importlib.util
 import itertools
 import json
-import logging
 import math
 import operator
 import os
@@ -176,7 +174,8 @@ def blame(culprit: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
-        sys.exit(f"error: {culprit}: {' '.join(str(cause or error).split())[:500] or repr(error)}")
+        fix = ": save it as UTF-8 text" if isinstance(cause, UnicodeDecodeError) else ""
+        sys.exit(f"error: {culprit}: {' '.join(str(cause or error).split())[:500] or repr(error)}{fix}")
 
 
 def say(message: str) -> None:
@@ -198,7 +197,7 @@ def start(args: Args) -> Accelerator:
         require(not wanted or importlib.util.find_spec(package), f"this run needs {package}: pip install {package}")
     used = any(not path.name.endswith(".partial") for path in args.output_dir.glob("*")) or args.output_dir.is_file()
     resumable = args.resume and (args.output_dir / "args.json").exists()
-    require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, or --resume its run")
+    require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, delete it or --resume")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # with a mask its gradient can be NaN (pytorch/pytorch#196678)
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules
@@ -239,7 +238,9 @@ class Encoder:
     """A model's tokenizer, with the ids that end a response and the length of its context."""
 
     def __init__(self, flag: str, name: str, revision: str | None = None, spare_tokenizer: Any = None) -> None:
-        with blame(f"{flag} {name}"):
+        complete = (Path(name) / "config.json").exists() or not Path(name).exists()
+        require(complete, f"{flag} {name} has no config.json: give a whole model, not a checkpoint or an adapter")
+        with blame(f"{flag} {name}" + ("" if Path(name).exists() else " (no such folder, so taken as a hub id)")):
             config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         require(not config.is_encoder_decoder, f"{flag} {name}: encoder-decoder models are not supported")
@@ -263,7 +264,7 @@ class Encoder:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
     def render(self, messages: list[dict], **options: bool) -> str:
-        if not all(isinstance(m, dict) and m.get("role") and "content" in m for m in messages):
+        if not all(m.get("role") and "content" in m for m in messages):
             raise ValueError("messages need `role` and `content` keys (rename ShareGPT's `from` and `value`)")
         if any(isinstance(m["content"], list) for m in messages):
             raise ValueError("a message's `content` must be text: image inputs are not supported")
@@ -348,7 +349,8 @@ def tokenize_record(record: dict, index: int, tokenize: Callable[[dict], Row | s
         fix = "rename or add it, and leave no title above a table's header"
         raise ValueError(f"row {index + 1} has no column {column}, only {list(record)}: {fix}") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"row {index + 1} is not a line of JSON ({error.msg} at character {error.pos + 1})") from None
+        fix = "save one JSON object a line, a JSON array, CSV, TSV or Parquet"
+        raise ValueError(f"row {index + 1} is not JSON ({error.msg} at character {error.pos + 1}): {fix}") from None
     except Exception as error:
         raise ValueError(f"row {index + 1}: {error}") from None
     skipped, row = (row, Row([], [])) if isinstance(row, str) else ("", row)
@@ -377,23 +379,27 @@ def load_data(flag: str, name: str, config: str | None, split: str, tokenize: An
     reasons = ", ".join(f"{count} ({reason})" for reason, count in skipped.items()) or "none"
     require(len(kept), f"{flag} {name}: no usable row; skipped: {reasons}")
     lengths = f"tokens: mean {kept.length.mean():.0f}, max {kept.length.max()}"
-    say(f"{name}: {len(kept)} rows; skipped: {reasons}; truncated: {kept.truncated.sum()}; {lengths}")
+    say(f"{flag} {name}: {len(kept)} rows; skipped: {reasons}; truncated: {kept.truncated.sum()}; {lengths}")
     return data.select(kept.index.to_numpy())
 
 
-def load_splits(args: Args, tokenize: Callable[[dict], Row | str]) -> tuple[Dataset, Dataset | None]:
+def load_splits(args: Args, encoder: Encoder, tokenize: Callable[[dict], Row | str]) -> tuple[Dataset, Dataset | None]:
     train = load_data("--dataset_name", args.dataset_name, args.dataset_config, args.dataset_train_split, tokenize)
+    [row] = fetch(train, [0])
+    texts = encoder.tokenizer.batch_decode([row.prompt, *row.responses])
+    say(f"row {row.number} as the model reads it: {[t if len(t) < 200 else f'{t[:90]} ... {t[-90:]}' for t in texts]}")
     if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
-        say("no evaluation data (see --eval_dataset_name and --dataset_eval_split)")
+        say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
         return train, None
     name, split = args.eval_dataset_name or args.dataset_name, args.dataset_eval_split or "validation"
     config = args.dataset_config if name == args.dataset_name else None
-    return train, load_data("--eval_dataset_name", name, config, split, tokenize, args.max_eval_samples)
+    flag = "--eval_dataset_name" if args.eval_dataset_name else f"--dataset_eval_split {split} of"
+    return train, load_data(flag, name, config, split, tokenize, args.max_eval_samples)
 
 
 def as_text(cell: Any) -> Text:
-    if isinstance(cell, dict):
-        raise ValueError("a cell must hold text or a list of messages")
+    if isinstance(cell, dict) or (isinstance(cell, list) and not all(isinstance(m, dict) for m in cell)):
+        raise ValueError("a cell must hold text or a list of messages: save one record a row, not one a column")
     if cell in (None, []):
         return ""
     return cell if isinstance(cell, list) else str(cell)
@@ -414,6 +420,8 @@ def split_pair(record: dict) -> tuple[Text, Text, Text]:
     if "prompt" in record:
         return prompt, chosen, rejected
     common, marker = os.path.commonprefix([str(chosen), str(rejected)]), "\n\nAssistant:"
+    if marker not in common and (names := {"question", "instruction", "query", "input"} & set(record)):
+        raise ValueError(f"there is no `prompt` column: rename `{min(names)}`, or drop it if the answers include it")
     cut = common.rfind(marker) + len(marker) if marker in common else max(common.rfind(" "), 0)
     return chosen[:cut], chosen[cut:], rejected[cut:]
 
@@ -474,7 +482,7 @@ def tokenize_example(
     elif "conversations" in record:
         raise ValueError("rename ShareGPT's `conversations` to `messages`, and `from` and `value` to role and content")
     else:
-        raise KeyError("completion (or messages, text or chosen)")
+        raise KeyError("completion (or messages, chosen, or text with no prompt)")
     if is_empty(answer):
         return "an empty answer"
     if isinstance(prompt, list) or isinstance(answer, list):
@@ -593,7 +601,7 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype()
         )
-    logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # missing weights are checked below
+    transformers.logging.set_verbosity_error()  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     model.untrained = sorted(info["missing_keys"])
@@ -796,6 +804,12 @@ def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any,
         optimizer.zero_grad(set_to_none=False)
 
 
+def fingerprint(folder: str) -> str:
+    """Tells one local model from another, by a few thousand bytes from all over its weights."""
+    files = [np.memmap(path, mode="r") for path in sorted(Path(folder).glob("*.safetensors")) if path.stat().st_size]
+    return hashlib.sha256(b"".join(file[:: len(file) // 4096 | 1].tobytes() for file in files)).hexdigest()[:8]
+
+
 class Run:
     """The output folder and wandb: settings, metrics, samples, checkpoints and the final model."""
 
@@ -810,12 +824,12 @@ class Run:
         self.args, self.accelerator, self.folder = args, accelerator, args.output_dir
         self.main, self.script = accelerator.is_main_process, Path(__file__).read_bytes()
         settings = json.loads(json.dumps(asdict(args), default=str))
+        settings |= {f"{k}_weights": fingerprint(v) for k, v in settings.items() if v and k.endswith("_path")}
         settings |= {"mixed_precision": accelerator.mixed_precision, "zero_stage": zero_stage()}
         settings["zero_world_size"] = None if zero_stage() is None else args.world_size  # shards cannot be re-dealt
         say("; ".join(f"{k} {v}" for k, v in settings.items() if v and re.search("^world|batch|accumul|updates", k)))
-        libraries = ("torch", "transformers", "accelerate", "datasets")
         self.record = settings | {
-            "versions": {name: importlib.metadata.version(name) for name in libraries},
+            "versions": {lib.__name__: lib.__version__ for lib in (torch, transformers, accelerate, datasets)},
             "command": shlex.join(sys.argv),
             "script_sha256": hashlib.sha256(self.script).hexdigest(),
             "run_id": os.urandom(6).hex(),
@@ -951,6 +965,7 @@ class Run:
                 encoder.tokenizer.save_pretrained(self.folder)
                 self.record["finished"] = True
                 self.write_record()
+            say(f"saved the model in {self.folder}")
             if self.args.report_to == "wandb":
                 self.wandb.finish()
         self.accelerator.wait_for_everyone()
@@ -972,7 +987,9 @@ def main(args: Args) -> None:
     accelerator = start(args)
     encoder = Encoder("--model_name_or_path", args.model_name_or_path, args.model_revision)
     limits: dict = dict(encoder=encoder, max_prompt_length=args.max_prompt_length, max_length=args.max_length)
-    train_data, eval_data = load_splits(args, partial(tokenize_example, everything=args.train_on_prompt, **limits))
+    train_data, eval_data = load_splits(
+        args, encoder, partial(tokenize_example, everything=args.train_on_prompt, **limits)
+    )
     args.derive_sizes(accelerator.num_processes, len(train_data))
     run = Run(args, accelerator)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import pandas as pd
 import pytest
+from helpers import run
 from tiny import write_rows
 
 import dpo
@@ -58,6 +59,11 @@ BAD = {
     "sharegpt.jsonl": ('{"messages": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`", "role"]),
     "conversations.jsonl": ('{"conversations": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`"]),
     "no_template.jsonl": ('{"messages": [{"role": "user", "content": "a"}]}', ["row 1", "chat template"]),
+    "latin.csv": (table().encode("latin-1"), ["save it as UTF-8"]),
+    "utf16.csv": (table().encode("utf-16"), ["save it as UTF-8"]),
+    "wrapped.json": (json.dumps({"data": ROWS}, indent=2), ["row 1", "a JSON array"]),
+    "columns.json": ('{"prompt": ["a", "b"], "completion": ["c", "d"]}', ["row 1", "one record a row"]),
+    "question.csv": ("question,chosen,rejected\nWhere?,It is here,It is there\n", ["row 1", "rename `question`"]),
     "image.jsonl": ('{"prompt": "a", "completion": "b", "images": ["c.png"]}', ["row 1", "image"]),
 }
 
@@ -96,7 +102,7 @@ def test_parquet_and_folders(encoder, tmp_path):
 @pytest.mark.parametrize("name", BAD)
 def test_a_broken_file_names_the_cause(name, encoder, tmp_path):
     content, words = BAD[name]
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(SystemExit) as stop:
         load_examples(encoder, tmp_path / name)
     assert all(word in stop.value.code for word in ["--dataset_name", *words]), stop.value.code
@@ -125,3 +131,9 @@ def test_every_row_is_kept_or_counted(encoder, tmp_path, capsys):
     line = capsys.readouterr().out
     counts = ["2 rows", "2 (an empty answer)", "1 (two equal answers)", "1 (an empty prompt)", "1 (over 1,000,000"]
     assert all(part in line for part in [*counts, "truncated: 1", "max 10"]), line
+
+
+def test_start_up_shows_a_row_as_the_model_reads_it(world, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a" + "b" * 200 + "c", "chosen": " d", "rejected": "e\n"}])
+    result = run("dpo", tmp_path / "out", world.flags("dpo", dataset_name=data, max_steps=1))
+    assert f"row 1 as the model reads it: ['a{'b' * 89} ... {'b' * 89}c', ' d<eos>', 'e\\n<eos>']" in result.stdout

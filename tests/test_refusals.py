@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from helpers import ROOT, SCRIPTS, assert_refused, run
+from safetensors.torch import load_file, save_file
 from tiny import make_model, make_tokenizer, save, write_rows
 from transformers import T5Config
 
@@ -50,6 +51,9 @@ def test_unfit_models(world, tmp_path):
     refused("2 outputs", reward_model_path=save(tmp_path / "two", type(two_outputs)(two_outputs.config)))
     make_model().save_pretrained(tmp_path / "bare")
     refused("no tokenizer files", model_name_or_path=tmp_path / "bare")
+    (tmp_path / "bare/config.json").unlink()
+    refused("no config.json", "checkpoint or an adapter", model_name_or_path=tmp_path / "bare")
+    refused("--reward_model_path", "no such folder", reward_model_path=tmp_path / "nowhere")
     T5Config().save_pretrained(tmp_path / "t5")
     make_tokenizer().save_pretrained(tmp_path / "t5")
     refused("encoder-decoder", model_name_or_path=tmp_path / "t5")
@@ -86,9 +90,18 @@ def test_a_non_finite_reward_stops_all_ranks_and_keeps_the_checkpoint(engine, wo
     assert [path.name for path in result.folder.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
-@pytest.mark.parametrize(("body", "words"), [("[1.0]", ["shape (1,)"]), ("1 / 0", ["division"]), ("{}['x']", ["'x'"])])
-def test_a_faulty_reward_function(body, words, world, tmp_path):
-    (tmp_path / "reward.py").write_text(f"def f(**_): return {body}")
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def f(**_): return [1.0]", ["shape (1,)"]),
+        ("import beside\ndef f(**_):\n    return beside.TABLE['x']", ["KeyError('x')", "reward.py:3"]),
+        ("def f(prompts, completions): ...", ["unexpected keyword", "['chosen', 'completion', 'completions', "]),
+        ("def g(**_): ...", ["reward.py:f names no function"]),
+    ],
+)
+def test_a_faulty_reward_function(source, words, world, tmp_path):
+    (tmp_path / "reward.py").write_text(source)
+    (tmp_path / "beside.py").write_text("TABLE = {}")
     result = run("ppo", tmp_path / "out", world.flags("ppo", reward_fn=f"{tmp_path}/reward.py:f"), check=False)
     assert_refused(result, "--reward_fn", *words)
 
@@ -99,6 +112,19 @@ def test_a_non_finite_loss_stops_the_run(script, engine, world, tmp_path):
     result = run(script, tmp_path, flags, engine, check=False)
     assert_refused(result, "non-finite")
     assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("flag", ["model_name_or_path", "reward_model_path"])
+def test_resume_refuses_a_retrained_model_but_not_a_fresh_copy(flag, world, tmp_path):
+    original = world.flags("rloo")[flag]
+    flags = world.flags("rloo", resume=True, total_episodes=1) | {flag: shutil.copytree(original, tmp_path / "model")}
+    run("rloo", tmp_path / "out", flags)
+    weights = load_file(original / "model.safetensors")
+    nudged = {name: weight + 1e-5 * ("mlp" in name) for name, weight in weights.items()}
+    save_file(nudged, tmp_path / "model/model.safetensors", {"format": "pt"})
+    assert_refused(run("rloo", tmp_path / "out", flags, check=False), "--resume", f"{flag}_weights")
+    shutil.copy(original / "model.safetensors", tmp_path / "model")
+    assert "is finished" in run("rloo", tmp_path / "out", flags).stdout
 
 
 def test_a_used_folder_changed_settings_and_an_edited_script(world, tmp_path):

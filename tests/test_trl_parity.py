@@ -22,7 +22,7 @@ import datasets, json, sys, trl
 model, rows, folder, settings, losses = sys.argv[1:]
 found = {}
 for name, smoothing in json.loads(losses).items():
-    options = dict(loss_type=name, label_smoothing=smoothing, bf16=False, use_cpu=True, activation_checkpointing=False)
+    options = dict(loss_type=name, label_smoothing=smoothing, bf16=False, use_cpu=True)
     options |= dict(logging_steps=1, save_strategy="no", report_to="none")
     config = trl.DPOConfig(folder, **options, **json.loads(settings))
     trainer = trl.DPOTrainer(model, args=config, train_dataset=datasets.Dataset.from_json(rows))
