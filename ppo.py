@@ -434,7 +434,7 @@ def load_data(flag: str, name: str, config: str | None, split: str, tokenize: An
 def load_splits(args: Args, encoder: Encoder, tokenize: Callable[[dict], Row | str]) -> tuple[Dataset, Dataset | None]:
     train = load_data("--dataset_name", args.dataset_name, args.dataset_config, args.dataset_train_split, tokenize)
     [row] = fetch(train, [0])
-    texts = encoder.tokenizer.batch_decode([row.prompt, *row.responses])
+    texts = encoder.tokenizer.batch_decode([row.prompt, *row.responses], clean_up_tokenization_spaces=False)
     say(f"row {row.number} as the model reads it: {[t if len(t) < 200 else f'{t[:90]} ... {t[-90:]}' for t in texts]}")
     if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
         say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
@@ -1294,7 +1294,7 @@ class Run:
     def save_checkpoint(self, step: int) -> None:
         """Write under another name and rename, so that a checkpoint is complete or absent."""
         scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
-        with blame(f"saving checkpoint-{step} in {self.folder}"):
+        with blame(f"saving checkpoint-{step} in {self.folder} (is the disk full?)"):
             if self.main:
                 shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir()

@@ -33,6 +33,14 @@ def kill(state, path):
         os.kill(os.getpid(), signal.SIGKILL)
 torch.save = kill
 """
+FILL_THE_DISK = """
+import resource, torch
+save = torch.save
+def then_limit(state, path):  # after the first checkpoint, the system refuses writes past 50 kB
+    save(state, path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+torch.save = then_limit
+"""
 
 
 @pytest.fixture(scope="session")
@@ -189,13 +197,15 @@ def test_resume_before_the_first_checkpoint_starts_afresh(baseline, world, tmp_p
     assert_same_run(run("sft", tmp_path, flags), baseline("sft"), tolerance=0)
 
 
-@pytest.mark.parametrize("fault", ["OSError(28, 'No space left on device')", "KeyboardInterrupt"])
+@pytest.mark.parametrize("fault", ["full disk", "ctrl-c"])
 def test_a_full_disk_or_ctrl_c_leaves_the_last_checkpoint(fault, baseline, world, tmp_path):
     flags = world.flags("sft", save_steps=1, save_total_limit=1, resume=True)
-    before = KILL_WHILE_WRITING.format(call=2).replace("os.kill(os.getpid(), signal.SIGKILL)", f"raise {fault}")
-    broken = run("sft", tmp_path, flags, before=before, check=False)
-    if fault.startswith("OSError"):
-        assert_refused(broken, "checkpoint-2", "No space left")
+    interrupt = KILL_WHILE_WRITING.format(call=2).replace(
+        "os.kill(os.getpid(), signal.SIGKILL)", "raise KeyboardInterrupt"
+    )
+    broken = run("sft", tmp_path, flags, before=FILL_THE_DISK if fault == "full disk" else interrupt, check=False)
+    if fault == "full disk":
+        assert_refused(broken, "checkpoint-2", "disk full")
     resumed = run("sft", tmp_path, flags)
     assert "checkpoint-1" in resumed.stdout
     assert_same_run(resumed, baseline("sft"), tolerance=0)
