@@ -200,7 +200,7 @@ def start(args: Args) -> Accelerator:
         require(not wanted or importlib.util.find_spec(package), f"this run needs {package}: pip install {package}")
     used = any(not path.name.endswith(".partial") for path in args.output_dir.glob("*")) or args.output_dir.is_file()
     resumable = args.resume and (args.output_dir / "args.json").exists()
-    require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, delete it or --resume")
+    require(resumable or not used, f"--output_dir {args.output_dir} is in use: pick another, or --resume its run")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # with a mask its gradient can be NaN (pytorch/pytorch#196678)
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules

@@ -64,6 +64,8 @@ BAD = {
     "wrapped.json": (json.dumps({"data": ROWS}, indent=2), ["row 1", "a JSON array"]),
     "columns.json": ('{"prompt": ["a", "b"], "completion": ["c", "d"]}', ["row 1", "one record a row"]),
     "question.csv": ("question,chosen,rejected\nWhere?,It is here,It is there\n", ["row 1", "rename `question`"]),
+    "chat.csv": ("messages\n\"[{'role': 'user', 'content': 'a'}]\"\n", ["row 1", "JSON or Parquet"]),
+    "parts.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', ["row 1", "must be text"]),
     "image.jsonl": ('{"prompt": "a", "completion": "b", "images": ["c.png"]}', ["row 1", "image"]),
 }
 

@@ -98,3 +98,12 @@ torch.nn.modules.module.register_module_forward_hook(record)
     run("ppo", tmp_path / "out", flags, env={"ACCELERATE_MIXED_PRECISION": "bf16"}, before=watch)
     seen = (tmp_path / "seen").read_text().splitlines()
     assert set(seen[len(seen) // 4 :]) == {f"torch.float32 torch.bfloat16 {grad}" for grad in (True, False)}
+
+
+def test_cudnn_attention_is_off_while_training(world, tmp_path):
+    """PyTorch's switch is on by default, also in a CPU build. The reward function reports it."""
+    source = "import torch\ndef f(prompts, **_): return [torch.backends.cuda.cudnn_sdp_enabled()] * len(prompts)"
+    (tmp_path / "reward.py").write_text(source)
+    flags = dict(reward_model_path=None, reward_fn=f"{tmp_path}/reward.py:f", missing_eos_penalty=None)
+    result = run("ppo", tmp_path / "out", world.flags("ppo", total_episodes=1, **flags))
+    assert result.metric("train/objective/scores") == [0]

@@ -59,8 +59,10 @@ def test_unfit_models(world, tmp_path):
     refused("encoder-decoder", model_name_or_path=tmp_path / "t5")
 
 
-def test_reference_columns_in_only_some_rows(world, tmp_path):
-    rows = [row | {"ref_chosen_logps": -1, "ref_rejected_logps": -2} for row in world.rows[:2]] + world.rows[2:]
+@pytest.mark.parametrize("third", [{}, {"ref_chosen_logps": "-1,5", "ref_rejected_logps": "-2"}])
+def test_reference_columns_that_are_missing_or_no_numbers(third, world, tmp_path):
+    rows = [row | {"ref_chosen_logps": -1, "ref_rejected_logps": -2} for row in world.rows[:2]]
+    rows.append(world.rows[2] | third)
     flags = world.flags("dpo", dataset_name=write_rows(tmp_path / "rows.jsonl", rows))
     assert_refused(run("dpo", tmp_path / "out", flags, check=False), "row 3", "ref_chosen_logps")
 

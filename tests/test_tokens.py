@@ -103,9 +103,17 @@ def test_no_character_is_lost_or_doubled_at_the_boundary(prompt, answer, encoder
 
 def test_a_generation_prompt_that_is_no_prefix(encoder_for):
     encoder = encoder_for(template=CHATML.replace("assistant\n{% endif", "assistant\nthink:{% endif"))
-    with pytest.raises(ValueError, match="generation prompt"):
-        example(encoder, {"messages": chat("q", "4")})
+    for messages in (chat("q", "4"), chat("q", "4", "and?", "5")):
+        with pytest.raises(ValueError, match="generation prompt"):
+            example(encoder, {"messages": messages})
     assert encoder.tokenizer.decode(ppo.tokenize_prompt({"prompt": chat("q")}, encoder, 99).prompt).endswith("think:")
+
+
+def test_rows_with_nothing_to_learn_from_say_why(encoder_for):
+    encoder = encoder_for(template=CHATML)
+    assert sft.tokenize_example({"messages": chat("q")}, encoder, 99, 99, False) == "no answer by the assistant"
+    assert ppo.tokenize_prompt({"prompt": None}, encoder, 99) == "an empty prompt"
+    assert dpo.tokenize_pair({"chosen": "a b", "rejected": "c d"}, encoder, 99, 99).startswith("no `prompt` column")
 
 
 def test_the_prompt_gives_way_first_and_keeps_its_bos(encoder_for):
