@@ -363,15 +363,22 @@ def read_file(path: Path, version: object) -> Iterator[dict[str, str]]:
 
 
 def load_rows(name: str, config: str | None, split: str) -> Dataset:
-    files = list(Path(name).glob(f"{split}*"))
-    path = files[0] if len(files) == 1 else Path(name)  # a folder may hold one file per split
+    path, is_table = Path(name), re.compile(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", re.IGNORECASE).search
+    if path.is_dir():  # a split's files are named after it, or else are those that `datasets` picks
+        files = [] if config else sorted(str(file) for file in path.glob(f"{split}*") if file.is_file())
+        files = files or datasets.load_dataset_builder(name, config).config.data_files.get(split, [])
+        names = [Path(file).name for file in files]
+        if len({re.split(r"(\b|_)\d+[-_.]", name)[0] for name in names}) > 1:  # only numbered shards belong together
+            raise ValueError(f"give one file, or number the shards: the {split} split could be any of {names}")
+        if files and all(map(is_table, files)):
+            return datasets.concatenate_datasets([load_rows(file, config, split) for file in files])
     if not path.is_file():
-        if re.search(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", name):
+        if is_table(name):
             raise FileNotFoundError("no such file")
         return datasets.load_dataset(name, config, split=split)
     if path.suffix == ".parquet":
         return Dataset.from_parquet(str(path))
-    source = {"path": path.resolve(), "version": (path.stat().st_mtime_ns, path.stat().st_size)}  # the cache's key
+    source = {"path": path.absolute(), "version": (path.stat().st_mtime_ns, path.stat().st_size)}  # the cache's key
     if not any(read_file(**source)):  # type: ignore[arg-type]
         raise ValueError("the file has no rows")
     return Dataset.from_generator(read_file, gen_kwargs=source)

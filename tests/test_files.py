@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import json
+import os
 from functools import partial
 
+import datasets
 import pandas as pd
 import pytest
 from helpers import run
@@ -99,6 +101,73 @@ def test_parquet_and_folders(encoder, tmp_path):
     (tmp_path / "tables/train.csv").write_text(table(";"), newline="")
     for path in ("shards/data/train-00000.parquet", "shards", "tables"):
         assert load_examples(encoder, tmp_path / path) == expected(encoder)
+
+
+FOLDERS = [
+    ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"],
+    ["train_0.csv", "train_1.csv"],
+    ["train/0.jsonl", "train/1.jsonl"],
+    ["harmless/train.jsonl", "helpful/train.jsonl"],
+    ["rows.csv"],
+]
+
+
+def write_folder(folder, names):
+    """Spread ROWS over the files, in order."""
+    for i, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        rows = ROWS[i * len(ROWS) // len(names) : (i + 1) * len(ROWS) // len(names)]
+        if name.endswith(".csv"):
+            pd.DataFrame(rows).to_csv(folder / name, index=False)
+        else:
+            write_rows(folder / name, rows)
+    return folder
+
+
+@pytest.mark.parametrize("names", FOLDERS, ids=lambda names: names[0])
+def test_a_folders_cells_stay_text(names, encoder, tmp_path):
+    assert load_examples(encoder, write_folder(tmp_path, names)) == expected(encoder)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "train_old.jsonl"],
+        ["train.jsonl", "train.csv"],
+        ["train_v1.jsonl", "train_v2.jsonl"],
+        ["train_1k.jsonl", "train_10k.jsonl"],
+        ["heldout.jsonl", "prompts.jsonl"],
+    ],
+    ids=lambda names: names[1],
+)
+def test_files_that_are_no_shards_are_not_joined(names, encoder, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        load_examples(encoder, write_folder(tmp_path, names))
+    assert all(word in stop.value.code for word in [*names, "give one"]), stop.value.code
+
+
+def test_a_folders_configs_slices_and_arrow_files(tmp_path):
+    write_folder(tmp_path / "clone", ["train_en.jsonl", "train_de.jsonl"])
+    configs = "".join(f"- config_name: {name}\n  data_files: train_{name}.jsonl\n" for name in ("en", "de"))
+    (tmp_path / "clone/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    assert [json.loads(row["json"]) for row in sft.load_rows(str(tmp_path / "clone"), "de", "train")] == ROWS[2:]
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "arrow")
+    assert list(sft.load_rows(str(tmp_path / "arrow"), None, "train")) == ROWS
+    assert list(sft.load_rows(str(tmp_path / "arrow"), None, "train[:3]")) == ROWS[:3]
+
+
+def test_shards_are_tokenized_once_and_stay_on_disk(encoder, tmp_path):
+    tokenize = partial(ppo.tokenize_prompt, encoder=encoder, max_prompt_length=99)
+    load = partial(ppo.load_data, "--dataset_name", str(write_folder(tmp_path, FOLDERS[0])), None, "train", tokenize)
+    [cache] = {file["filename"] for file in load().cache_files}
+    written = os.stat(cache).st_mtime_ns
+    assert [file["filename"] for file in load().cache_files] == [cache] and os.stat(cache).st_mtime_ns == written
+
+
+def test_a_link_is_read_by_its_own_name(encoder, tmp_path):
+    (tmp_path / "3f2a").write_bytes(gzip.compress(table().encode()))  # as the hub's cache and git-annex store files
+    (tmp_path / "train.csv.gz").symlink_to(tmp_path / "3f2a")
+    assert load_examples(encoder, tmp_path / "train.csv.gz") == expected(encoder)
 
 
 @pytest.mark.parametrize("name", BAD)
