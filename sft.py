@@ -298,21 +298,25 @@ class Encoder:
 
 def read_file(path: Path, version: object) -> Iterator[dict[str, str]]:
     """Yield each row as JSON. Arrow's readers would turn text such as "007" or "2024-01-01" into other types."""
-    with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig", newline="") as file:
+    with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig") as file:
         first = next((line for line in file if line.strip()), "")
         lines = itertools.chain([first], file)
         if path.name.lower().removesuffix(".gz").endswith("sv"):
             csv.field_size_limit(2**31 - 1)
-            reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), strict=True)
+            reader = csv.reader(lines, delimiter=max("\x1f,;\t", key=first.count), strict=True)  # \x1f: one column
             table = (cells for cells in reader if "".join(cells).strip())
-            header = next(table, [])
+            header, start = next(table, []), reader.line_num + 1
             if len(names := [name.strip().lower() for name in header if name.strip()]) > len(set(names)):
                 raise ValueError(f"the header names a column twice: {header}")
-            for cells in table:
-                if any(cells[len(header) :]):
-                    fix = "quote cells that hold the separator, and leave no title above the header"
-                    raise ValueError(f"line {reader.line_num} has more cells than the header {header}: {fix}")
-                yield {"json": json.dumps(dict(itertools.zip_longest(header, cells[: len(header)])))}
+            try:
+                for cells in table:
+                    if any(cells[len(header) :]):
+                        raise csv.Error
+                    yield {"json": json.dumps(dict(itertools.zip_longest(header, cells[: len(header)])))}
+                    start = reader.line_num + 1
+            except csv.Error:
+                fix = 'quote cells that hold the separator or a ", and leave no title above the header'
+                raise ValueError(f"the row from line {start} does not fit the header {header}: {fix}") from None
         elif first.lstrip().startswith("["):
             yield from ({"json": json.dumps(row)} for row in json.loads("".join(lines)))
         else:
@@ -348,6 +352,8 @@ def tokenize_record(record: dict, index: int, tokenize: Callable[[dict], Row | s
             row: Row | str = f"over {MAX_ROW_CHARACTERS:,} characters"
         else:
             record = json.loads(record["json"]) if list(record) == ["json"] else record
+            if not hasattr(record, "items"):
+                raise ValueError('a row must name its columns, as in {"prompt": "..."}')
             record = {name.strip().lower(): value for name, value in record.items()}
             if record.get("image") or record.get("images"):
                 raise ValueError("image inputs are not supported")
@@ -407,7 +413,7 @@ def load_splits(args: Args, encoder: Encoder, tokenize: Callable[[dict], Row | s
 def as_text(cell: Any) -> Text:
     if isinstance(cell, dict) or (isinstance(cell, list) and not all(isinstance(m, dict) for m in cell)):
         raise ValueError("a cell must hold text or a list of messages: save one record a row, not one a column")
-    if cell in (None, []):
+    if cell in (None, []) or cell != cell:  # pandas writes an empty cell as NaN
         return ""
     return cell if isinstance(cell, list) else str(cell)
 

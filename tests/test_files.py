@@ -43,6 +43,7 @@ GOOD = {
     "comma.csv": table(),
     "excel.CSV": BOM + table(";") + ";\r\n\r\n",
     "names.csv": "\r\n" + table(header=(" Prompt ", "Completion")),
+    "crlf_in_cells.csv": table().replace("\r\n", "\n").replace("\n", "\r\n"),
     "tabs.tsv": table("\t"),
     "packed.csv.gz": table(),
     "packed.jsonl.gz": LINES,
@@ -50,13 +51,18 @@ GOOD = {
 }
 BAD = {
     "missing.jsonl": ('{"question": "a", "answer": "b"}', ["row 1", "no column", "completion", "question"]),
-    "title.csv": ("My data\n" + table(), ["line 2", "header", "My data"]),
+    "title.csv": ("My data\n" + table(), ["title above", "My data"]),
+    "plain_title.csv": ("My data\nprompt,completion\na,b\n", ["title above", "my data"]),
     "padded_title.csv": ("My data,\n" + table(), ["no column", "my data"]),
     "empty.jsonl": ("\n", ["no rows"]),
     "header_only.csv": ("prompt,completion\n", ["no rows"]),
     "unusable.csv": ("prompt,completion\na,\n", ["no usable row", "an empty answer"]),
     "twice.csv": ("prompt,Prompt,completion\na,b,c\n", ["twice"]),
-    "unquoted.csv": ("prompt,completion\na,b\nc,d, e\n", ["line 3", "more cells"]),
+    "unquoted.csv": ("prompt,completion\na,b\nc,d, e\n", ["line 3", "quote cells"]),
+    "inner_quote.tsv": ('prompt\tcompletion\na\tb\n"Hi" he said\tc\n', ["line 3", "quote cells"]),
+    "open_quote.csv": ('prompt,completion\n"a\nb",c\n"d,e\nf,g\n', ["line 4", "quote cells"]),
+    "strings.json": ('["a", "b"]', ["row 1", "name its columns"]),
+    "nan.jsonl": ('{"prompt": "a", "completion": NaN}', ["no usable row", "an empty answer"]),
     "broken.jsonl": (LINES + '{"prompt": \n', ["row 5"]),
     "sharegpt.jsonl": ('{"messages": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`", "role"]),
     "conversations.jsonl": ('{"conversations": [{"from": "human", "value": "a"}]}', ["row 1", "`from` and `value`"]),
@@ -177,6 +183,14 @@ def test_a_broken_file_names_the_cause(name, encoder, tmp_path):
     with pytest.raises(SystemExit) as stop:
         load_examples(encoder, tmp_path / name)
     assert all(word in stop.value.code for word in ["--dataset_name", *words]), stop.value.code
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_of_one_column_has_no_separator(delimiter, tmp_path):
+    prompts = ["Hello, you", "Dear John,", "a; b", "if a:\n\tb", "a\tb", 'say "c"']
+    pd.DataFrame({"prompt": prompts}).to_csv(tmp_path / "rows.csv", sep=delimiter, index=False)
+    rows = ppo.load_rows(str(tmp_path / "rows.csv"), None, "train")
+    assert [json.loads(row["json"])["prompt"] for row in rows] == prompts
 
 
 def test_an_edited_file_is_read_again(encoder, tmp_path):
