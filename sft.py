@@ -617,6 +617,8 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
     transformers.logging.set_verbosity_error()  # missing weights are checked below
     with blame(name):
         model, info = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
+    for layer in model.modules() if args.load_in_4bit else []:
+        layer.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks weights for a kernel that has no gradient
     model.untrained = sorted(info["missing_keys"])
     model.share_prompts, model.last_mlp = False, []  # the plain path, until a check allows more
     usable = not model.untrained or (new_head and model.untrained == ["score.weight"])

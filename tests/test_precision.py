@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import ONLINE, SCRIPTS, need, plain_logprobs, run
+from helpers import ONLINE, SCRIPTS, assert_same_run, need, plain_logprobs, run
 from safetensors.torch import load_file
 from tiny import EOS, make_model, make_tokenizer, save
 from transformers import AutoModelForCausalLM
@@ -57,6 +57,21 @@ def test_learns_saves_and_loads(script, mode, world, tmp_path):
         assert run(script, tmp_path / "second", again).metric(key)[0] == pytest.approx(result.metric(key)[-1], rel=0.01)
     elif script != "reward_model":
         assert AutoModelForCausalLM.from_pretrained(result.folder).dtype == torch.float32
+
+
+@pytest.mark.parametrize("script", ["sft", "dpo"])
+def test_qlora_is_lora_on_the_rounded_weights(script, world, tmp_path):
+    """Equal gradient norms show that the gradient passes through every 4-bit layer."""
+    need("bitsandbytes")
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = AutoModelForCausalLM.from_pretrained(world.policy)
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = dequantize_4bit(*quantize_4bit(layer.weight.data, quant_type="nf4"))
+    flags = world.flags(script, lora_r=4)
+    lora = run(script, tmp_path / "lora", flags | dict(model_name_or_path=save(tmp_path / "rounded", model)))
+    assert_same_run(run(script, tmp_path / "qlora", flags | dict(load_in_4bit=True)), lora)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])
