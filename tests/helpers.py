@@ -124,10 +124,12 @@ def assert_refused(result, *words):
     assert all(word in error for word in words), error
 
 
-def assert_same_run(ours, theirs, tolerance=2e-4, ignore=()):
+def assert_same_run(ours, theirs, tolerance=2e-4):
     """Equal metrics (gradient norms among them), samples and final weights."""
     for line, expected in zip(ours.lines(), theirs.lines(), strict=True):
-        for name in ("train/seconds", "train/eps", *ignore):
+        # While policy and reference are equal, every pair is a tie, which rounding breaks differently on each CPU.
+        ties = [f"{s}/rewards/accuracies" for s in ("train", "eval") if abs(line.get(f"{s}/rewards/margins", 1)) < 1e-6]
+        for name in ("train/seconds", "train/eps", *ties):
             line.pop(name, None), expected.pop(name, None)
         assert line == pytest.approx(expected, rel=tolerance, abs=tolerance / 4)
     for sample, expected in zip(ours.lines("samples.jsonl"), theirs.lines("samples.jsonl"), strict=True):

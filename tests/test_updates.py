@@ -134,6 +134,7 @@ def test_dpo(options, world, tmp_path):
     assert_gradient(result, model, torch.stack(losses).mean() + 0.5 * alpha * nll)
     assert result.metric("train/nll_loss") == pytest.approx([nll.item()], abs=1e-4)
     assert result.metric("train/rewards/margins") == pytest.approx([sum(margins) / 21], abs=1e-4)
+    assert result.metric("train/rewards/accuracies") == pytest.approx([sum(z > 0 for z in margins) / 21])
 
 
 def test_dpo_router_loss(world, tmp_path):
@@ -164,7 +165,7 @@ def test_dpo_reference_sources_give_one_run(lora_r, world, tmp_path):
     columns = run("dpo", tmp_path / "columns", flags | dict(dataset_name=write_rows(tmp_path / "rows.jsonl", rows)))
     assert "reference: precomputed" in precomputed.stdout and "reference: columns" in columns.stdout
     assert_same_run(precomputed, on_the_fly)
-    assert_same_run(columns, on_the_fly, ignore=["train/rewards/accuracies"])  # rounding breaks the first ties
+    assert_same_run(columns, on_the_fly)
     assert on_the_fly.metric("eval/rewards/chosen")[0] == pytest.approx(0, abs=1e-6)
     assert on_the_fly.metric("eval/rewards/margins")[-1] > 0.01
     assert set(on_the_fly.lines("samples.jsonl")[0]) == {"step", "prompt", "completion", "reference"}
