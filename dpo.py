@@ -510,9 +510,10 @@ def tokenize_with_reference(record: dict, **limits: Any) -> Row | str:
     row = tokenize_pair(record, **limits)
     if isinstance(row, Row) and {"ref_chosen_logps", "ref_rejected_logps"} & set(record):
         try:
-            row.extras["ref_logps"] = [float(record["ref_chosen_logps"]), float(record["ref_rejected_logps"])]
+            logps = [float(record["ref_chosen_logps"]), float(record["ref_rejected_logps"])]
+            row.extras["ref_logps"] = np.asarray_chkfinite(logps).tolist()
         except (TypeError, ValueError):
-            raise ValueError("ref_chosen_logps and ref_rejected_logps must be numbers, such as -12.5") from None
+            raise ValueError("ref_chosen_logps and ref_rejected_logps must be finite numbers, such as -12.5") from None
     return row
 
 

@@ -59,7 +59,9 @@ def test_unfit_models(world, tmp_path):
     refused("encoder-decoder", model_name_or_path=tmp_path / "t5")
 
 
-@pytest.mark.parametrize("third", [{}, {"ref_chosen_logps": "-1,5", "ref_rejected_logps": "-2"}])
+@pytest.mark.parametrize(
+    "third", [{}, *({"ref_chosen_logps": cell, "ref_rejected_logps": "-2"} for cell in ("-1,5", float("nan"), "-inf"))]
+)
 def test_reference_columns_that_are_missing_or_no_numbers(third, world, tmp_path):
     rows = [row | {"ref_chosen_logps": -1, "ref_rejected_logps": -2} for row in world.rows[:2]]
     rows.append(world.rows[2] | third)
