@@ -246,6 +246,7 @@ def main(args: Args) -> None:
 Model = Any  # a transformers model, or an engine's wrapper around one
 Text = str | list[dict]  # plain text, or chat messages
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**25
+TOKENS_PER_STRIP = 2**13 if torch.cuda.is_available() else 2**8  # in the prefill: enough to keep the device busy
 NUM_SAMPLES = 8  # generations logged at each evaluation
 
 
@@ -907,13 +908,15 @@ def prefill(model: Model, prompts: list[list[int]], spare: int) -> tuple[Callabl
     positions = tensor(np.array([np.arange(len(prompt) - width, len(prompt)) for prompt in distinct]))  # < 0: padding
     cache = DynamicCache(config=model.config)
     if attention_window(model):
-        cache.layers, stride = [InPlaceLayer(len(distinct), width + spare) for _ in cache.layers], 32
+        cache.layers = [InPlaceLayer(len(distinct), width + spare) for _ in cache.layers]
+        stride = max(32, TOKENS_PER_STRIP // len(distinct))
     forward = partial(model, use_cache=True, **{cache_keyword(model): cache})
     for start in range(0, width, stride):  # in strips, leaving out the rows that are still padding
         end = min(start + stride, width)
         begun = sum(len(prompt) > width - end for prompt in distinct)
         strip, mask = (slice(begun), slice(start, end)), (positions[:begun, :end] >= 0).long()
-        output = forward(ids[strip], attention_mask=mask, position_ids=positions[strip].relu(), logits_to_keep=1)
+        keep = 1 if end == width else ids[0, :0]  # the last position's logits, or an empty index
+        output = forward(ids[strip], attention_mask=mask, position_ids=positions[strip].relu(), logits_to_keep=keep)
     index = tensor([distinct[tuple(prompt)] for prompt in prompts])
     if len(distinct) < len(prompts):
         cache.reorder_cache(index)

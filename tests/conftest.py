@@ -9,6 +9,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
+    PYTORCH_NVML_BASED_CUDA_CHECK="1",  # asking for a GPU must not start CUDA, which survives no fork
     GLOO_SOCKET_IFNAME="lo",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

@@ -22,8 +22,9 @@ SCRIPTS = OFFLINE + ONLINE
 TIMEOUT = 200
 
 # Each run gets a fresh process, forked from one that has already spent ten seconds on imports.
-FORKS = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")  # CUDA survives no fork
-FORKS.set_forkserver_preload(["pytest", "ppo", "deepspeed", "tests.warm"])
+GPU = torch.cuda.is_available()
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["pytest", "ppo", *([] if GPU else ["deepspeed"]), "tests.warm"])  # it would start CUDA
 
 
 def need(package):
@@ -80,15 +81,16 @@ def child(words, env, logs, before):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def run(script, folder, flags, engine=None, env=None, before=None, check=True):
-    """`python script.py flags`; or, with an engine, two processes with the variables that accelerate would set."""
+def run(script, folder, flags, engine=None, env=None, before=None, check=True, ranks="01"):
+    """`python script.py flags`; or, with an engine, a process for each rank with the variables that accelerate sets."""
     envs = [dict(env or {})]
     if engine:
-        shared = dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        size = str(len(ranks))
+        shared = dict(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         if engine != "ddp":
             need("deepspeed")
             shared |= dict(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE=engine[-1])
-        envs = [envs[0] | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+        envs = [envs[0] | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in ranks]
     with tempfile.TemporaryDirectory() as logs:
         words = command_line(script, folder, flags)
         processes = [FORKS.Process(target=child, args=(words, each, logs, before)) for each in envs]

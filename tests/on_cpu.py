@@ -5,7 +5,7 @@ import runpy
 import sys
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
+    if int(os.getenv("WORLD_SIZE", "1")) > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if os.getenv("ACCELERATE_USE_DEEPSPEED") == "true":
             import deepspeed

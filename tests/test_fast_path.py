@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import plain_logprobs
+from accelerate import PartialState
+from helpers import GPU, plain_logprobs
 from tiny import make_model
 from transformers import AutoModelForCausalLM
 
@@ -11,7 +12,7 @@ import dpo
 import rloo
 import sft
 
-KV = dict(num_key_value_heads=1)
+KV = dict(num_attention_heads=4, num_key_value_heads=2) if GPU else dict(num_key_value_heads=1)
 SHARING = {
     "gpt2": {},
     "gptj": dict(rotary_dim=8),
@@ -41,7 +42,13 @@ ONE_RESPONSE_A_ROW = {
 }
 MODELS = SHARING | ONE_RESPONSE_A_ROW
 NO_CLASSIFIER = {"cohere", "granite", "olmo2", "lfm2", "mamba"}
-pytestmark = pytest.mark.usefixtures("accelerator")
+
+
+@pytest.fixture(autouse=True)
+def on_a_gpu_if_there_is_one(accelerator, monkeypatch):
+    monkeypatch.setattr(PartialState(), "device", torch.device("cuda" if GPU else "cpu"))
+    with PartialState().device:
+        yield
 
 
 def checked(name, reward=False):
@@ -110,12 +117,13 @@ def test_scores_values_and_gradients(name):
 
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_the_sampler_draws_what_a_plain_loop_draws(name):
+def test_the_sampler_draws_what_a_plain_loop_draws(name, monkeypatch):
     """Left padding (prompts of 1 and 41 tokens side by side), a shared cache and dropped rows change nothing."""
+    monkeypatch.setattr(rloo, "TOKENS_PER_STRIP", 1)  # the prefill takes two strips
     model, prompts = checked(name), [row.prompt for row in make_rows()]
     prompts.insert(1, prompts[0])  # it is run once, and its cache is copied
     k, stops = 3 if model.share_prompts else 1, list(range(8))
-    uniforms = torch.rand(len(prompts), k, 9, generator=torch.Generator().manual_seed(1))
+    uniforms = torch.rand(len(prompts), k, 9, generator=torch.Generator(model.device).manual_seed(1))
     uniforms[2, :, 1] = 1e-6  # the third prompt stops early, and so is dropped
     expected = []
     for prompt, numbers in zip(np.repeat(np.array(prompts, object), k), uniforms.flatten(0, 1), strict=True):
@@ -126,6 +134,16 @@ def test_the_sampler_draws_what_a_plain_loop_draws(name):
         expected.append(response)
     assert max(map(len, expected)) > 4
     assert rloo.generate(model, prompts, uniforms, 0.7, stops) == expected
+
+
+@torch.no_grad()
+def test_the_prefill_skips_padding_and_reads_one_logit_row_a_prompt(monkeypatch):
+    monkeypatch.setattr(rloo, "TOKENS_PER_STRIP", 128)
+    model, strips, logits = checked("llama"), [], []
+    model.get_input_embeddings().register_forward_hook(lambda _, __, output: strips.append(output.shape[:2]))
+    model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.shape[1]))
+    rloo.prefill(model, [[5] * 150, [6] * 30], spare=1)
+    assert (strips, logits) == ([(1, 64), (2, 64), (2, 22)], [0, 0, 1])
 
 
 def test_an_unknown_head_takes_the_plain_path(capsys):

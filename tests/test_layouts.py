@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import ONLINE, ROOT, SCRIPTS, assert_refused, assert_same_run, launch, run
+from helpers import GPU, ONLINE, ROOT, SCRIPTS, assert_refused, assert_same_run, launch, run
 from safetensors.torch import load_file
 from tiny import EOS, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, Gemma3Config
@@ -66,6 +66,14 @@ def test_micro_batches_and_gradient_checkpointing(script, baseline, world, tmp_p
     result = run(script, tmp_path, world.flags(script, **changes))
     assert_same_run(result, baseline(script))
     assert "plain path" not in result.stdout
+
+
+@pytest.mark.skipif(not GPU, reason="NCCL needs a GPU")
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_engine_on_one_gpu(script, engine, baseline, world, tmp_path):
+    flags = world.flags(script, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    assert_same_run(run(script, tmp_path, flags, engine, ranks="0"), baseline(script))
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from helpers import ONLINE, SCRIPTS, assert_same_run, need, plain_logprobs, run
+from helpers import GPU, ONLINE, SCRIPTS, assert_same_run, need, plain_logprobs, run
 from safetensors.torch import load_file
 from tiny import EOS, make_model, make_tokenizer, save
 from transformers import AutoModelForCausalLM
 
-GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="fp16 needs a GPU")
+FP16 = pytest.mark.skipif(not GPU, reason="fp16 needs a GPU")
 MODES = {
     "lora": (dict(lora_r=4), "no"),
     "qlora": (dict(lora_r=4, load_in_4bit=True), "no"),
@@ -27,7 +27,7 @@ def progress(script, result):
     return [-loss for loss in result.metric("eval/loss")]
 
 
-@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[GPU] * ("fp16" in mode)) for mode in MODES])
+@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[FP16] * ("fp16" in mode)) for mode in MODES])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_learns_saves_and_loads(script, mode, world, tmp_path):
     (changes, precision), env = MODES[mode], {"ACCELERATE_MIXED_PRECISION": MODES[mode][1]}

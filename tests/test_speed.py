@@ -71,13 +71,14 @@ def test_the_peer_gets_its_fastest_time_and_its_lowest_memory_from_different_set
         return Run(Setting(micro_batch), seconds, Tokens(5, 0), mib * 2**20, 0)
 
     ours = [run(1, [1, 9], 100), run(1, [2], 110)]
-    peers = [run(1, [5, 12, 13], 200), run(2, [8], 300)]
+    peers = [run(1, [5, 12, 13], 200), run(2, [7, 8, 10], 300)]
     useful = 3 * SINGLE_PASS + 6 * HEAD
     result = report.summarize("sft", SHAPE, SINGLE, ours, peers, [run(1, [0.1], 150)], matmul_rate=useful)
     assert (result["speedup"], result["peer_setting"]) == (4, "micro-batch 2")
     assert (result["peak_memory_mib"], result["peer_lowest_peak_memory_mib"]) == (110, 150)
     assert (result["matmul_share"], result["peer_matmul_share"]) == pytest.approx((1 / 2, 1 / 8))
-    assert "| sft | 4 | 2.00 | 8.00 | **4.00×** | 3× |" in report.markdown({"sft": result | {"batch_size": 4}}, "")
+    table = report.markdown({"sft": result | {"batch_size": 4}}, "")
+    assert "| sft | 4 | 2.00 [1.00, 9.00] | 8.00 [7.00, 10.00] | **4.00×** | 3× |" in table
 
 
 def test_a_search_tries_only_settings_that_keep_the_batch_and_a_prompts_responses_whole():

@@ -101,9 +101,10 @@ def main(args: Args) -> None:
         tokenizer = workload.prepare(args.data, folder, SHAPES[args.model].vocabulary)
         workload.save_models(SHAPES[args.model], tokenizer, folder)
         rate, hardware = machine.matmul_rate(args.bf16), machine.describe()
+        torch.cuda.empty_cache()  # the runs get the whole GPU
         heading = (
-            f"Seconds per update at the {args.model} shape in {'bf16' if args.bf16 else 'fp32'}. {hardware};"
-            f" measured matmul rate {rate / 1e9:,.0f} GFLOP/s."
+            f"Seconds per update, as median [least, most], at the {args.model} shape"
+            f" in {'bf16' if args.bf16 else 'fp32'}. {hardware}; measured matmul rate {rate / 1e9:,.0f} GFLOP/s."
         )
         for script in args.scripts:
             examples = workload.examples_for(script, folder, tokenizer)

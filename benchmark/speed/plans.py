@@ -13,15 +13,14 @@ class Plan:
     peer: list[Setting]
 
 
-# Batches that fit the whole benchmark into half an hour on two cores, and the settings tried for them there.
-ONE_AND_TWO = [Setting(1), Setting(2)]
+# Batches small enough for two cores, and the fastest of the settings tried for them there.
 CPU_PLANS = {
-    "sft": Plan(8, [Setting(1)], ONE_AND_TWO),
-    "reward_model": Plan(8, [Setting(1)], ONE_AND_TWO),
-    "dpo": Plan(4, [Setting(1)], ONE_AND_TWO),
-    "rloo": Plan(8, [Setting(RLOO_K)], [Setting(1, RLOO_K), Setting(1)]),
-    "online_dpo": Plan(8, [Setting(1)], ONE_AND_TWO),
-    "ppo": Plan(8, [Setting(1)], [Setting(2)]),  # the peer is slower at 1
+    "sft": Plan(8, [Setting(1)], [Setting(1)]),
+    "reward_model": Plan(8, [Setting(1)], [Setting(1)]),
+    "dpo": Plan(4, [Setting(1)], [Setting(1)]),
+    "rloo": Plan(8, [Setting(RLOO_K)], [Setting(1, RLOO_K)]),
+    "online_dpo": Plan(8, [Setting(1)], [Setting(2)]),
+    "ppo": Plan(8, [Setting(1)], [Setting(2)]),
 }
 GPU_BATCH_SIZE = 64
 

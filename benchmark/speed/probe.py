@@ -8,10 +8,8 @@ import runpy
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
@@ -35,13 +33,13 @@ def clock() -> float:
 def main() -> None:
     output, sys.argv = Path(sys.argv[1]), sys.argv[2:]
     tokens = {"train": 0, "inference": 0}  # running totals
-    steps = []
+    steps, embed = [], torch.nn.Embedding.forward
 
-    def count(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
-        if isinstance(module, torch.nn.Embedding):  # a GPT-NeoX backbone has exactly one
-            tokens["train" if torch.is_grad_enabled() else "inference"] += inputs[0].numel()
+    def count(layer: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:  # a GPT-NeoX backbone has exactly one
+        tokens["train" if torch.is_grad_enabled() else "inference"] += ids.numel()
+        return embed(layer, ids)
 
-    register_module_forward_pre_hook(count)
+    torch.nn.Embedding.forward = count  # type: ignore[assignment]  # a hook on all modules would slow decoding
     register_optimizer_step_post_hook(lambda *_: steps.append({"clock": clock(), **tokens, **take_memory()}))
     runpy.run_path(sys.argv[0], run_name="__main__")
     output.write_text(json.dumps(steps))

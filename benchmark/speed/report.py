@@ -39,6 +39,8 @@ def summarize(
         "floor": FLOORS[script],
         "seconds": seconds,
         "peer_seconds": peer_seconds,
+        "seconds_range": [min(our.seconds), max(our.seconds)],
+        "peer_seconds_range": [min(peer.seconds), max(peer.seconds)],
         "peak_memory_mib": our.peak_bytes / MIB,
         "peer_peak_memory_mib": peer.peak_bytes / MIB,
         "peer_lowest_peak_memory_mib": min(run.peak_bytes for run in peers + lean) / MIB,
@@ -71,8 +73,8 @@ def table(columns: dict[str, str], results: dict[str, Result]) -> str:
 def markdown(results: dict[str, Result], machine: str) -> str:
     time_and_memory = {
         "Batch": "{batch_size}",
-        "Ours, s": "{seconds:.2f}",
-        "TRL, s": "{peer_seconds:.2f}",
+        "Ours, s": "{seconds:.2f} [{seconds_range[0]:.2f}, {seconds_range[1]:.2f}]",
+        "TRL, s": "{peer_seconds:.2f} [{peer_seconds_range[0]:.2f}, {peer_seconds_range[1]:.2f}]",
         "Speed-up": "**{speedup:.2f}×**",
         "Floor": "{floor:g}×",
         "FLOP ratio at 1B": "{flop_ratio_1b:.2f}×",

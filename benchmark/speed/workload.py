@@ -87,7 +87,8 @@ def save_models(shape: Shape, tokenizer: PreTrainedTokenizerFast, folder: Path, 
             pad_token_id=tokenizer.pad_token_id,
             num_labels=1,
         )
-        model = model_class(config)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = model_class(config)
         if countdown and isinstance(model, GPTNeoXForCausalLM):
             plant_countdown(model, tokenizer)
         model.save_pretrained(folder / name)
