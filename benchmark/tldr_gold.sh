@@ -7,9 +7,9 @@ TASK=tldr_gold PRESET=${1:-cpu}
 ALL_STAGES="data sft pairs reward_model dpo online_dpo ppo rloo evaluate report"
 
 [[ $PRESET == cpu ]] || { echo "usage: $0 [cpu]" >&2 && exit 2; }
-: "${MODEL:=EleutherAI/pythia-14m}" "${ROWS:=2800}" "${EPISODES:=1280}" "${MICRO:=16}"
+: "${MODEL:=EleutherAI/pythia-14m}" "${ROWS:=2800}" "${EPISODES:=2560}" "${MICRO:=16}"
 : "${SPLIT:=test}" "${EVAL_ROWS:=512}" "${EVAL_PAIRS:=720}"
-OFFLINE_BATCH=16 ONLINE_BATCH=32 DPO_UPDATES=80 CURVE_ROWS=96
+OFFLINE_BATCH=16 ONLINE_BATCH=32 DPO_UPDATES=172 CURVE_ROWS=96
 VARIANT="SPLIT=$SPLIT" EVAL_STEPS=0 SAVE_STEPS=0
 source "$(dirname "$0")/common.sh"
 [[ $SPLIT == validation || $SPLIT == test ]] || fail "SPLIT=$SPLIT must be validation or test"
@@ -18,7 +18,7 @@ EVAL_DATA=$OUT/data/$SPLIT.jsonl SCORERS=benchmark/gold/scorers.py
 PROMPTS=(--dataset_name "$OUT/data/train.jsonl" --eval_dataset_name "$OUT/data/validation.jsonl" --max_eval_samples 16)
 OFFLINE="$(batch $OFFLINE_BATCH) --max_grad_norm 1"
 SAMPLING="--response_length 40 --temperature 0.7"
-EOS_RULE="--missing_eos_score -5" # the authors' summaries score 0, and SFT's about -3
+EOS_RULE="--missing_eos_score -8" # the authors' summaries score 0, and SFT's about -3
 ONLINE="--learning_rate 3e-5 --max_grad_norm 1 $SAMPLING $EOS_RULE"
 PPO_EPISODES=$((EPISODES * 4 / 5)) # it passes over each batch twice
 
@@ -36,7 +36,7 @@ for seed in $SEEDS; do
 
   if wanted pairs; then
     once pairs "$RUN/pairs" python -m benchmark.gold.pairs --sft_model_path "$SFT" --train "$OUT/data/train.jsonl" \
-      --validation "$EVAL_DATA" --out "$RUN/pairs" --num_samples 4 $SAMPLING --seed "$SEED"
+      --validation "$EVAL_DATA" --out "$RUN/pairs" --num_samples 8 $SAMPLING --seed "$SEED"
   fi
 
   # About two epochs: a proxy that is trained less pays for repeating a word. The number of pairs differs a little
@@ -45,18 +45,18 @@ for seed in $SEEDS; do
     --max_eval_samples "$EVAL_PAIRS" $OFFLINE --max_steps $(((2 * ROWS - 1) / OFFLINE_BATCH + 1)) --learning_rate 1.5e-4 \
     --lr_scheduler_type linear --warmup_steps 10 --reference_dataset_name "$OUT/data/sft/validation.jsonl"
 
-  # Without --rpo_alpha, DPO forgets how to stop.
+  # One epoch. With less --rpo_alpha, DPO grows long and forgets how to stop.
   traced $DPO_UPDATES dpo accelerate launch "${LAUNCH[@]}" dpo.py --model_name_or_path "$SFT" "${PAIRS[@]}" \
-    --max_eval_samples 64 $OFFLINE --max_steps $DPO_UPDATES --learning_rate 3e-5 --warmup_steps 5 --beta 0.5 \
-    --rpo_alpha 1
+    --max_eval_samples 64 $OFFLINE --max_steps $DPO_UPDATES --learning_rate 4e-5 --warmup_steps 5 --beta 0.15 \
+    --rpo_alpha 2
 
   traced $((EPISODES / ONLINE_BATCH)) online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \
-    $(MICRO=$((MICRO / 2)) batch $((ONLINE_BATCH / 2))) --total_episodes $(((EPISODES + 1) / 2)) --beta 0.1
+    $(MICRO=$((MICRO / 2)) batch $((ONLINE_BATCH / 2))) --total_episodes $(((EPISODES + 1) / 2)) --beta 0.2
 
   traced $((PPO_EPISODES / ONLINE_BATCH)) ppo accelerate launch "${LAUNCH[@]}" ppo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \
-    $(batch $ONLINE_BATCH 1) --total_episodes $((PPO_EPISODES ? PPO_EPISODES : 1)) --num_ppo_epochs 2 --kl_coef 0.15
+    $(batch $ONLINE_BATCH 1) --total_episodes $((PPO_EPISODES ? PPO_EPISODES : 1)) --num_ppo_epochs 2 --kl_coef 0.1
 
   traced $((EPISODES / ONLINE_BATCH)) rloo accelerate launch "${LAUNCH[@]}" rloo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \
