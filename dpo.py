@@ -448,8 +448,7 @@ def check_sharing(name: str, model: Model, length: int, k: int, response_length:
     """Share prompts only if the last of k responses comes out as it does alone, in the longest row that would pay."""
     config = model.config.get_text_config()
     window = getattr(config, "window_size", math.inf) / k  # GPT-Neo's spans the row, not one sequence
-    faulty = model.device.type == "cuda" and getattr(config, "num_key_value_heads", 0) == 1  # pytorch/pytorch#191937
-    model.share_prompts = min(window, attention_window(model)) >= length and not faulty
+    model.share_prompts = min(window, attention_window(model)) >= length
     if model.share_prompts:
         sizes = range(min(response_length, length - 1), 0, -1)
         size = next((n for n in sizes if sharing_pays(model, [(length - n, [n] * k)])), 0)
@@ -1336,6 +1335,8 @@ def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = F
             layer.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks weights for a kernel with no gradient
         with blame(f"--load_in_4bit does not work with {name}"):  # a layer may read a packed weight directly
             model(tensor([[1, 2]]))
+    if getattr(model.config.get_text_config(), "num_key_value_heads", 0) == 1:
+        torch.backends.cuda.enable_mem_efficient_sdp(False)  # with a mask it can be wrong (pytorch/pytorch#191937)
     model.untrained, model.revision = sorted(info["missing_keys"]), revision
     model.reshaped = False  # whether it has come to differ from its files in more than the values
     model.share_prompts = False  # the plain path, until a check allows more

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Verifiable rewards with GRPO and RLOO: benchmark/gsm8k.sh PRESET
-# 1.5b trains on GSM8K, and has not been run. smoke and cpu train on generated sums. Every setting is ours.
+# 1.5b trains on GSM8K; smoke and cpu train on generated sums. Every setting is ours.
 set -euo pipefail
 TASK=gsm8k PRESET=${1:-} ALL_STAGES="data grpo rloo report" EVAL_PAIRS=1 EVAL_STEPS=0 SAVE_STEPS=10
 case $PRESET in

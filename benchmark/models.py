@@ -78,6 +78,8 @@ def load(model_class: Any, path: str, dtype: str, spare_tokenizer: str | None = 
         tokenizer = AutoTokenizer.from_pretrained(own_or_base(path, "tokenizer_config.json"))
     except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"error: cannot load {path}: {error}")
+    if getattr(model.config.get_text_config(), "num_key_value_heads", 0) == 1:
+        torch.backends.cuda.enable_mem_efficient_sdp(False)  # so can this kernel (pytorch#191937)
     if missing:
         sys.exit(f"error: {path} is no trained {type(model).__name__}: it lacks {sorted(missing)[:3]}")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing

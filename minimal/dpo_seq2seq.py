@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
-from os import getenv
 from pathlib import Path
 from typing import Any, Literal
 
@@ -162,7 +161,7 @@ def start(args: Args) -> Accelerator:
     require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: launch without DeepSpeed and FSDP")
     require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
     names = {"wandb": {"name": args.run_name or args.output_dir.name}}
-    accelerator.init_trackers(getenv("WANDB_PROJECT"), asdict(args), names)
+    accelerator.init_trackers(None, asdict(args), names)  # wandb takes the project from WANDB_PROJECT
     return accelerator
 
 

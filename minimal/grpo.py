@@ -5,16 +5,17 @@
     loss = mean over responses of the mean over tokens of max(−Aρ, −A·clip(ρ, 1 ± ε)) + β·KL_t
 
 The full `rloo.py --loss_type grpo` trains the same weights from the same flags, and adds chats, vLLM, LoRA and more.
+Here a process generates its whole batch at once, and the default's 512 responses are too many for 80 GB at 1B.
 
     accelerate launch --mixed_precision bf16 minimal/grpo.py --model_name_or_path runs/sft \\
-        --reward_fn examples/rewards.py:twenty_words --dataset_name trl-lib/tldr --rloo_k 8
+        --reward_fn examples/rewards.py:twenty_words --dataset_name trl-lib/tldr --rloo_k 8 \\
+        --gradient_accumulation_steps 4 --output_dir runs/grpo
 """
 
 import json
 import math
 import runpy
 from dataclasses import asdict, dataclass
-from os import getenv
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,7 +67,7 @@ class Args:
         self.num_updates = max(1, self.total_episodes // self.batch_size)
         divides = self.rloo_k > 1 and self.local_mini_batch_size % self.rloo_k == 0
         sizes = "--per_device_train_batch_size × --gradient_accumulation_steps"
-        require(divides, f"--rloo_k must be at least 2 and divide {sizes}, as in the full rloo.py")
+        require(divides, f"--rloo_k must be at least 2 and divide {sizes}; the full rloo.py is less strict")
         self.num_prompts = self.batch_size // self.rloo_k
 
 
@@ -91,8 +92,7 @@ def main(args: Args) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     data = load_prompts(args)
 
-    # Dropout stays off: nothing calls `.train()`.
-    policy = load_policy(args, tokenizer)
+    policy = load_policy(args, tokenizer)  # dropout stays off: nothing calls `.train()`
     reference = load_policy(args, tokenizer).to(accelerator.device)
     reward_fn = load_reward_fn(args.reward_fn)
     optimizer = torch.optim.AdamW(policy.parameters(), eps=args.adam_epsilon, weight_decay=args.weight_decay)
@@ -193,12 +193,14 @@ def start(args: Args) -> Accelerator:
     require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: the full rloo.py has ZeRO")
     require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
     names = {"wandb": {"name": args.run_name or args.output_dir.name}}
-    accelerator.init_trackers(getenv("WANDB_PROJECT"), asdict(args), names)
+    accelerator.init_trackers(None, asdict(args), names)  # wandb takes the project from WANDB_PROJECT
     return accelerator
 
 
 def load_policy(args: Args, tokenizer: Any) -> Any:
     policy = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype=torch.float32)
+    if getattr(policy.config, "num_key_value_heads", 0) == 1:
+        torch.backends.cuda.enable_mem_efficient_sdp(False)  # with a mask it can be wrong (pytorch/pytorch#191937)
     stop_ids = sorted({tokenizer.eos_token_id, *np.ravel(policy.generation_config.eos_token_id or []).tolist()})
     policy.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])  # no top-k or penalty
     return policy

@@ -14,7 +14,6 @@ import json
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass
-from os import getenv
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,8 +81,7 @@ def main(args: Args) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     data = load_prompts(args)
 
-    # Dropout stays off: nothing calls `.train()`.
-    policy = load_policy(args, tokenizer)
+    policy = load_policy(args, tokenizer)  # dropout stays off: nothing calls `.train()`
     reference = load_policy(args, tokenizer).to(accelerator.device)
     reward_model = load_reward_model(args.reward_model_path, tokenizer).to(accelerator.device)
     optimizer = torch.optim.AdamW(policy.parameters(), eps=args.adam_epsilon, weight_decay=args.weight_decay)
@@ -178,12 +176,14 @@ def start(args: Args) -> Accelerator:
     require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: the full online_dpo.py has ZeRO")
     require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
     names = {"wandb": {"name": args.run_name or args.output_dir.name}}
-    accelerator.init_trackers(getenv("WANDB_PROJECT"), asdict(args), names)
+    accelerator.init_trackers(None, asdict(args), names)  # wandb takes the project from WANDB_PROJECT
     return accelerator
 
 
 def load_policy(args: Args, tokenizer: Any) -> Any:
     policy = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype=torch.float32)
+    if getattr(policy.config, "num_key_value_heads", 0) == 1:
+        torch.backends.cuda.enable_mem_efficient_sdp(False)  # with a mask it can be wrong (pytorch/pytorch#191937)
     stop_ids = sorted({tokenizer.eos_token_id, *np.ravel(policy.generation_config.eos_token_id or []).tolist()})
     policy.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])  # no top-k or penalty
     return policy

@@ -14,7 +14,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from os import getenv
 from pathlib import Path
 from typing import Any, Literal
 
@@ -123,7 +122,7 @@ def start(args: Args) -> Accelerator:
     require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: the full reward_model.py has ZeRO")
     require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
     names = {"wandb": {"name": args.run_name or args.output_dir.name}}
-    accelerator.init_trackers(getenv("WANDB_PROJECT"), asdict(args), names)
+    accelerator.init_trackers(None, asdict(args), names)  # wandb takes the project from WANDB_PROJECT
     return accelerator
 
 

@@ -7,6 +7,7 @@ import torch
 from benchmark_support import ALWAYS_CAT, WORDS, tiny_model, word_tokenizer
 from benchmark_support import run_evaluation as run
 from tiny import make_model, save
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from benchmark import evaluate, stats
@@ -309,11 +310,13 @@ def test_an_adapter_without_a_head_is_no_reward_model(tmp_path, task, message):
         RewardModel(str(tmp_path / "adapter"), "float32")
 
 
-def test_loading_turns_cudnn_attention_off(tmp_path):
-    tiny_model(tmp_path)
-    torch.backends.cuda.enable_cudnn_sdp(True)
-    Policy(str(tmp_path), "float32")
-    assert not torch.backends.cuda.cudnn_sdp_enabled()
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_loading_turns_faulty_attention_kernels_off(kv_heads, tmp_path):
+    save(tmp_path, make_model("llama", num_key_value_heads=kv_heads))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        Policy(str(tmp_path), "float32")
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        assert torch.backends.cuda.mem_efficient_sdp_enabled() == (kv_heads > 1)
 
 
 def test_two_writers_with_one_process_id_do_not_share_a_scratch_file(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import GPU, ONLINE, SCRIPTS, assert_same_run, need, plain_logprobs, run
 from safetensors.torch import load_file
-from tiny import EOS, make_model, make_tokenizer, save
+from tiny import EOS, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM
 
 FP16 = pytest.mark.skipif(not GPU, reason="fp16 needs a GPU")
@@ -115,10 +115,16 @@ torch.nn.modules.module.register_module_forward_hook(record)
     assert set(seen[len(seen) // 4 :]) == {f"torch.float32 torch.bfloat16 {grad}" for grad in (True, False)}
 
 
-def test_cudnn_attention_is_off_while_training(world, tmp_path):
-    """PyTorch's switch is on by default, also in a CPU build. The reward function reports it."""
-    source = "import torch\ndef f(prompts, **_): return [torch.backends.cuda.cudnn_sdp_enabled()] * len(prompts)"
+@pytest.mark.parametrize("script", ["rloo", "minimal/grpo"])
+@pytest.mark.parametrize(
+    ("kernel", "kv_heads", "on"), [("cudnn", 2, 0), ("mem_efficient", 2, 1), ("mem_efficient", 1, 0)]
+)
+def test_faulty_attention_kernels_are_off_while_training(script, kernel, kv_heads, on, world, tmp_path):
+    """PyTorch's switches are on by default, also in a CPU build. The reward function reports one."""
+    source = f"import torch\ndef f(prompts, **_): return [torch.backends.cuda.{kernel}_sdp_enabled()] * len(prompts)"
     (tmp_path / "reward.py").write_text(source)
-    flags = dict(reward_model_path=None, reward_fn=f"{tmp_path}/reward.py:f", missing_eos_penalty=None)
-    result = run("ppo", tmp_path / "out", world.flags("ppo", total_episodes=1, **flags))
-    assert result.metric("train/objective/scores") == [0]
+    (tmp_path / "data").mkdir()
+    flags = dict(model_name_or_path=save(tmp_path / "policy", make_model("llama", num_key_value_heads=kv_heads)))
+    flags |= dict(dataset_name=write_rows(tmp_path / "data/train.jsonl", world.rows).parent, response_length=2)
+    flags |= dict(reward_fn=f"{tmp_path}/reward.py:f", total_episodes=1, gradient_accumulation_steps=1)
+    assert run(script, tmp_path / "out", flags).metric("train/objective/scores") == [on]
