@@ -1,8 +1,10 @@
 """The speed benchmark's arithmetic, against numbers worked by hand. Nothing here is timed."""
 
 import pytest
+import tyro
 
 from benchmark.speed import arithmetic, plans, report, workload
+from benchmark.speed.__main__ import Args
 from benchmark.speed.arithmetic import Shape, Tokens
 from benchmark.speed.job import Job, Setting
 from benchmark.speed.runs import Run, read_steps
@@ -85,6 +87,22 @@ def test_a_search_tries_only_settings_that_keep_the_batch_and_a_prompts_response
     plan = plans.search_plan("rloo", 12)
     assert plan.ours == [Setting(4)]
     assert plan.peer == [Setting(1), Setting(2), Setting(4), Setting(1, 4), Setting(2, 4), Setting(4, 4)]
+
+
+def test_given_micro_batches_replace_the_search(tmp_path):
+    def parse(flags):
+        args = tyro.cli(Args, args=[f"--data={tmp_path}", f"--out={tmp_path}", "--batch_size=8", *flags.split()])
+        args.check()
+        return args
+
+    args = parse("--micro_batches dpo 4 2 ppo 1 8")
+    assert (args.plan("dpo"), args.plan("sft")) == (
+        plans.Plan(8, [Setting(4)], [Setting(2)]),
+        plans.search_plan("sft", 8),
+    )
+    for wrong in ("dpo 3 2", "dpo 2 0", "grpo 2 2"):
+        with pytest.raises(SystemExit, match="--micro_batches"):
+            parse(f"--micro_batches {wrong}")
 
 
 def test_a_small_batch_takes_evenly_spaced_lengths():

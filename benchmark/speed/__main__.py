@@ -6,7 +6,7 @@ python -m benchmark.speed --data FOLDER --out FOLDER
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
@@ -16,7 +16,7 @@ import tyro
 
 from benchmark.speed import machine, plans, report, workload
 from benchmark.speed.arithmetic import RLOO_K, SHAPES
-from benchmark.speed.job import Job
+from benchmark.speed.job import Job, Setting
 from benchmark.speed.options import Options
 from benchmark.speed.runs import OutOfMemory, Run, install_peer, run_ours, run_peer
 
@@ -35,6 +35,8 @@ class Args(Options):
     """timed updates in each process, after its warm-up update"""
     rounds: int = 1
     """how often to repeat the alternation"""
+    micro_batches: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """a script, our micro-batch and TRL's, for any number of scripts: these run at no other setting"""
 
     def check(self) -> None:
         super().check()
@@ -43,8 +45,19 @@ class Args(Options):
                 sys.exit(f"error: --{flag} must be at least 1")
         if "rloo" in self.scripts and (self.batch_size or 0) % RLOO_K:
             sys.exit(f"error: rloo needs a --batch_size that {RLOO_K} divides, not {self.batch_size}")
+        for script, sizes in self.micro_batches.items():
+            if script not in self.scripts or any(
+                size < 1 or self.default_plan(script).batch_size % size for size in sizes
+            ):
+                sys.exit(f"error: --micro_batches {script} needs one of --scripts, and two sizes that divide its batch")
 
     def plan(self, script: str) -> plans.Plan:
+        plan = self.default_plan(script)
+        if sizes := self.micro_batches.get(script):
+            return replace(plan, ours=[Setting(sizes[0])], peer=[Setting(sizes[1])])
+        return plan
+
+    def default_plan(self, script: str) -> plans.Plan:
         if torch.cuda.is_available():
             return plans.search_plan(script, self.batch_size or plans.GPU_BATCH_SIZE)
         if self.search or self.batch_size:
@@ -81,8 +94,8 @@ def compare(script: str, examples: list[workload.Example], folder: Path, args: A
     ours += attempt("ours", run_ours, replace(job, setting=report.fastest(ours).setting))
 
     lean: list[Run] = []
-    if job.setting not in plan.peer:  # at one row a time, the longest rows set the peak: leave out the others
-        longest = batch[-1:] if script == "rloo" else batch[-2:]
+    if job.setting not in plan.peer and script not in args.micro_batches:
+        longest = batch[-1:] if script == "rloo" else batch[-2:]  # at one row a time, these set the peak
         workload.save_batch(longest, rows)
         size = RLOO_K if script == "rloo" else len(longest)
         lean = attempt("TRL on the longest rows", run_peer, replace(job, batch_size=size, updates=2))
