@@ -18,9 +18,10 @@ EVAL_DATA=$OUT/data/$SPLIT.jsonl SCORERS=benchmark/gold/scorers.py
 PROMPTS=(--dataset_name "$OUT/data/train.jsonl" --eval_dataset_name "$OUT/data/validation.jsonl" --max_eval_samples 16)
 OFFLINE="$(batch $OFFLINE_BATCH) --max_grad_norm 1"
 SAMPLING="--response_length 40 --temperature 0.7"
-EOS_RULE="--missing_eos_score -8" # the authors' summaries score 0, and SFT's about -3
+EOS_RULE="--missing_eos_score -8" # the authors' summaries score 0, and SFT's about -5
 ONLINE="--learning_rate 3e-5 --max_grad_norm 1 $SAMPLING $EOS_RULE"
-PPO_EPISODES=$((EPISODES * 4 / 5)) # it passes over each batch twice
+PPO_EPISODES=$((EPISODES * 7 / 10)) # it passes over each batch twice
+ONLINE_DPO_PAIRS=$(((EPISODES * 3 + 3) / 4)) # it learns less from a summary
 
 # traced UPDATES STAGE COMMAND...: a stage that keeps four checkpoints, for the curves.
 traced() { SAVE_STEPS=$(($1 < 4 ? 1 : $1 / 4)) SAVE_LIMIT=0 stage "${@:2}"; }
@@ -50,13 +51,14 @@ for seed in $SEEDS; do
     --max_eval_samples 64 $OFFLINE --max_steps $DPO_UPDATES --learning_rate 4e-5 --warmup_steps 5 --beta 0.15 \
     --rpo_alpha 2
 
-  traced $((EPISODES / ONLINE_BATCH)) online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py \
+  traced $((2 * ONLINE_DPO_PAIRS / ONLINE_BATCH)) online_dpo accelerate launch "${LAUNCH[@]}" online_dpo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \
-    $(MICRO=$((MICRO / 2)) batch $((ONLINE_BATCH / 2))) --total_episodes $(((EPISODES + 1) / 2)) --beta 0.2
+    $(MICRO=$((MICRO / 2)) batch $((ONLINE_BATCH / 2))) --total_episodes $ONLINE_DPO_PAIRS --beta 0.2
 
+  # With a KL weight of 0.1, PPO can find nonsense that the proxy likes.
   traced $((PPO_EPISODES / ONLINE_BATCH)) ppo accelerate launch "${LAUNCH[@]}" ppo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \
-    $(batch $ONLINE_BATCH 1) --total_episodes $((PPO_EPISODES ? PPO_EPISODES : 1)) --num_ppo_epochs 2 --kl_coef 0.1
+    $(batch $ONLINE_BATCH 1) --total_episodes $((PPO_EPISODES ? PPO_EPISODES : 1)) --num_ppo_epochs 2 --kl_coef 0.3
 
   traced $((EPISODES / ONLINE_BATCH)) rloo accelerate launch "${LAUNCH[@]}" rloo.py \
     --model_name_or_path "$SFT" --reward_model_path "$REWARD" "${PROMPTS[@]}" $ONLINE \

@@ -3,6 +3,7 @@
 python -m benchmark.speed --data FOLDER --out FOLDER
 """
 
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Args(Options):
     batch_size: int | None = None
     """one global batch for all the scripts, which implies --search; by default 4 to 8 on a CPU and 64 on a GPU"""
     updates: int = 1
-    """timed updates in each process, after its warm-up update"""
+    """timed updates of each side; we take half before TRL's and half after, and each process has a warm-up update"""
     rounds: int = 1
     """how often to repeat the alternation"""
     micro_batches: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -83,15 +84,16 @@ def compare(script: str, examples: list[workload.Example], folder: Path, args: A
     batch = workload.choose(script, examples, plan.batch_size)
     lengths = workload.save_batch(batch, rows)
     job = Job(script, str(folder), str(rows), plan.batch_size, plans.LEAN[script], 1 + args.updates, args.bf16)
+    half = replace(job, updates=1 + math.ceil(args.updates / 2))
     ours: list[Run] = []
     peers: list[Run] = []
     for our_setting, peer_setting in list(zip_longest(plan.ours, plan.peer)) * args.rounds:
-        ours += attempt("ours", run_ours, replace(job, setting=our_setting)) if our_setting else []
+        ours += attempt("ours", run_ours, replace(half, setting=our_setting)) if our_setting else []
         peers += attempt("TRL", run_peer, replace(job, setting=peer_setting)) if peer_setting else []
     if not ours or not peers:
         sys.exit(f"error: no setting of {'TRL' if ours else script} fits the GPU at --batch_size {plan.batch_size}")
     # Ours once more, so that a machine that speeds up or slows down during the peer's run shows on both sides of it.
-    ours += attempt("ours", run_ours, replace(job, setting=report.fastest(ours).setting))
+    ours += attempt("ours", run_ours, replace(half, setting=report.fastest(ours).setting))
 
     lean: list[Run] = []
     if job.setting not in plan.peer and script not in args.micro_batches:
