@@ -18,7 +18,7 @@ EVAL_DATA=$OUT/data/$SPLIT.jsonl SCORERS=benchmark/gold/scorers.py
 PROMPTS=(--dataset_name "$OUT/data/train.jsonl" --eval_dataset_name "$OUT/data/validation.jsonl" --max_eval_samples 16)
 OFFLINE="$(batch $OFFLINE_BATCH) --max_grad_norm 1"
 SAMPLING="--response_length 40 --temperature 0.7"
-EOS_RULE="--missing_eos_score -8" # the authors' summaries score 0, and SFT's about -5
+EOS_RULE="--missing_eos_score -8" # the authors' summaries score 0, and SFT's -4 to -9
 ONLINE="--learning_rate 3e-5 --max_grad_norm 1 $SAMPLING $EOS_RULE"
 PPO_EPISODES=$((EPISODES * 7 / 10)) # it passes over each batch twice
 ONLINE_DPO_PAIRS=$(((EPISODES * 3 + 3) / 4)) # it learns less from a summary
