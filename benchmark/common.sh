@@ -20,12 +20,13 @@ done
 [[ $MICRO =~ ^(2|4|8|16|32|64|128|256)$ ]] || fail "MICRO=$MICRO must be a power of two from 2 to 256"
 
 if [[ $PRESET == smoke || $PRESET == cpu ]]; then
-  GPUS=1 DTYPE=float32 # the small Pythias are only sound in fp32
+  GPUS=1 FROZEN= DTYPE=float32 # the small Pythias are only sound in fp32
   THREADS=${OMP_NUM_THREADS:-$(getconf _NPROCESSORS_ONLN)}
   LAUNCH=(--cpu --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
     --num_cpu_threads_per_process "$THREADS")
 else
   : "${GPUS:=8}" "${DTYPE:=bfloat16}"
+  FROZEN=4 # micro-batches in a pass without gradients: ZeRO-3 gathers all weights for each pass
   [[ $GPUS =~ ^(1|2|4|8|16)$ ]] || fail "GPUS=$GPUS cannot share the batches evenly; use 1, 2, 4, 8 or 16"
   ((GPUS <= 8)) || echo "warning: GPUS=$GPUS starts all its processes on this one machine" >&2
   LAUNCH=(--config_file "${CONFIG:-benchmark/configs/zero2.yaml}" --num_processes "$GPUS")
@@ -97,8 +98,9 @@ begin() {
 # stage NAME COMMAND...: train into $RUN/NAME, from its last checkpoint if it has one.
 stage() {
   local name=$1
-  if [[ $VLLM == 1 && " $* " =~ [\ /](online_dpo|ppo|rloo)\.py\  ]]; then
-    set -- "$@" --use_vllm
+  if [[ " $* " =~ [\ /](online_dpo|ppo|rloo)\.py\  ]]; then
+    set -- "$@" ${FROZEN:+--frozen_batch_multiple "$FROZEN"}
+    [[ $VLLM == 0 ]] || set -- "$@" --use_vllm
   fi
   if [[ $name == sft && -n ${SFT_MODEL:-} || $name == reward_model && -n ${REWARD_MODEL:-} ]]; then
     return

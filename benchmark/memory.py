@@ -54,8 +54,8 @@ class Peak(TorchDispatchMode):
         return result
 
 
-def micro_batch_bytes(script: Any, args: Any, shape: dict) -> int:
-    """The activations of one training pass. The parameters' gradients are counted with the weights."""
+def micro_batch_bytes(script: Any, args: Any, shape: dict, train: bool = True) -> int:
+    """The activations of one pass, with gradients or frozen. The parameters' gradients are counted with the weights."""
     config, name = AutoConfig.for_model(**shape, num_labels=1), script.__name__
     script.LOGITS_PER_CHUNK = 2**27  # as on a GPU
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -69,7 +69,7 @@ def micro_batch_bytes(script: Any, args: Any, shape: dict) -> int:
             response = args.max_length - prompt
         else:
             prompt, response = args.max_prompt_length, args.response_length
-            k, count = args.per_device_samples, args.per_device_prompts
+            k, count = args.per_device_samples, args.per_device_prompts * (1 if train else args.frozen_batch_multiple)
         rows = [script.Row([0] * prompt, [[0] * response] * k, {"trained": range(1, prompt + response)})] * count
         forward = {
             "sft": lambda: script.LanguageModel(policy)(rows),
@@ -83,25 +83,30 @@ def micro_batch_bytes(script: Any, args: Any, shape: dict) -> int:
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         with Peak(parameters + [parameter.grad for parameter in parameters]) as memory:
-            forward().sum().backward()
+            if train:
+                forward().sum().backward()
+            else:
+                torch.no_grad()(forward)()
     return memory.peak
 
 
 def count(script: Any, args: Any, shape: dict, zero_stage: int) -> tuple[float, float, float]:
-    """Bytes on each GPU: of the weights with their training state, of a training pass, and of generation."""
+    """Bytes on each GPU: of the weights with their training state, of a training pass, and of a rollout."""
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape)).num_parameters()
     trained, frozen = MODELS[script.__name__]
     state = (18 * trained + 2 * frozen) / GPUS if zero_stage == 3 else (2 + 16 / GPUS) * trained + 2 * frozen
     layers = shape["num_hidden_layers"]
     one, two = (micro_batch_bytes(script, args, shape | {"num_hidden_layers": n}) for n in (1, 2))
-    generation = 0.0
+    rollout = 0.0
     if hasattr(args, "response_length"):  # the cache, its copy when finished rows go, and under ZeRO-3 a whole policy
         rows = args.local_rollout_forward_batch_size or args.num_prompts * args.num_samples // GPUS
         width = shape["hidden_size"] * shape.get("num_key_value_heads", 0) // shape["num_attention_heads"]
         cache = 4 * layers * (width or shape["hidden_size"]) * rows * (args.max_prompt_length + args.response_length)
         generation = cache * (1 + 1 / layers) + 12 * rows * shape["vocab_size"] + 2 * size * (zero_stage == 3)
-    return state * size, one + (two - one) * (layers - 1), generation
+        frozen_pass = micro_batch_bytes(script, args, shape | {"num_hidden_layers": 2}, train=False)  # keeps no layer
+        rollout = max(generation, frozen_pass)
+    return state * size, one + (two - one) * (layers - 1), rollout
 
 
 def main() -> None:
@@ -115,9 +120,9 @@ def main() -> None:
             script = importlib.import_module(name)
             args = tyro.cli(script.Args, args=shlex.split(flags), use_underscores=True)
             args.derive_sizes(GPUS, 1)
-            state, training, generation = count(script, args, SHAPES[preset], int(stage))
-            cells[name] = f"{state / GB:.0f} + {max(training, generation) / GB:.0f}"
-            fits &= state + max(training, generation) <= LIMIT
+            state, training, rollout = count(script, args, SHAPES[preset], int(stage))
+            cells[name] = f"{state / GB:.0f} + {max(training, rollout) / GB:.0f}"
+            fits &= state + max(training, rollout) <= LIMIT
         rows.append([f"{task} {preset}", *cells.values()])
     print(table(["Preset", *MODELS], rows))
     sys.exit(0 if fits else f"error: a stage needs more than {LIMIT / GB:.0f} GB")

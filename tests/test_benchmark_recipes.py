@@ -118,6 +118,12 @@ def test_the_gold_recipe_reports_on_other_posts_than_it_trains_or_tunes_on(tmp_p
     assert not tuning["ppo"].use_vllm
 
 
+@pytest.mark.parametrize(("preset", "multiple"), [("6.9b", 4), ("cpu", 1)])
+def test_only_gpu_presets_join_their_frozen_passes(preset, multiple, tmp_path):
+    commands = dry_run("tldr", preset, tmp_path)
+    assert [commands[name].frozen_batch_multiple for name in ("online_dpo", "ppo", "rloo")] == [multiple] * 3
+
+
 def test_a_password_is_not_printed_and_one_machine_is_named(tmp_path):
     variables = {"EVALUATE_FLAGS": "--judge_base_url http://me:sesame@127.0.0.1/v1", "GPUS": 16}
     result = recipe("benchmark/tldr.sh", "1b", DRY_RUN=1, OUT=tmp_path, **variables)

@@ -86,6 +86,12 @@ def test_two_processes(script, engine, baseline, world, tmp_path):
     assert_same_run(result, baseline(script))
 
 
+@pytest.mark.parametrize("script", ONLINE)
+def test_joined_frozen_passes_under_zero3(script, baseline, world, tmp_path):
+    flags = world.flags(script, frozen_batch_multiple=4, **TWO_BY_TWO)
+    assert_same_run(run(script, tmp_path, flags, "zero3"), baseline(script))
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_lora_with_checkpointing_under_zero3(script, baseline, world, tmp_path):
     flags = world.flags(script, lora_r=4, gradient_checkpointing=True, **TWO_BY_TWO)
