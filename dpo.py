@@ -131,6 +131,9 @@ class Args:
     lora_target_modules: tuple[str, ...] = ("all-linear",)  # the layers to adapt; all-linear leaves out lm_head
     loraplus_lr_ratio: float = 1.0  # the B matrices' learning rate over the others' (LoRA+, arXiv 2402.12354)
 
+    # Speed
+    frozen_batch_multiple: int = 1  # micro-batches that the reference takes at once
+
     # Derived
     algorithm: str = field(init=False, default="dpo")  # its name in args.json and in reports
     num_rows: int = field(init=False)
@@ -194,10 +197,9 @@ def main(args: Args) -> None:
     check_sharing("policy", language_model, longest(train_data, eval_data), k=2, response_length=8)
     reference = Reference(args, encoder, policy, {"train": train_data} | ({"eval": eval_data} if eval_data else {}))
 
-    def summed_losses(split: str, batch: list[Row], meter: Meter) -> tuple[Tensor, Tensor]:
+    def summed_losses(batch: list[Row], ref_logps: Tensor, meter: Meter) -> tuple[Tensor, Tensor]:
         """The preference loss summed over pairs, and the chosen answers' loss summed over tokens."""
-        ref_logps = reference(split, batch)  # [pairs, 2]: chosen, rejected
-        (logps, log_collisions, logits), router_loss = model(batch)
+        (logps, log_collisions, logits), router_loss = model(batch)  # each [pairs, 2]: chosen, rejected
         lengths = answer_mask(batch).sum(2)
         losses = dpo_loss(logps - ref_logps, lengths, args.loss_type, args.beta, args.label_smoothing)
         if args.use_weighting:
@@ -215,8 +217,8 @@ def main(args: Args) -> None:
     @torch.no_grad()
     def evaluate(data: Dataset) -> tuple[dict, list[dict]]:
         meter = Meter()
-        for batch in in_order(args, data, "evaluation"):
-            summed_losses("eval", batch, meter)
+        for batch, ref_logps in reference.beside("eval", in_order(args, data, "evaluation")):
+            summed_losses(batch, ref_logps, meter)
         with accelerator.autocast():
             texts = greedy_samples(language_model, encoder, reference.sample_rows)
         prompts = encoder.tokenizer.batch_decode([row.prompt for row in reference.sample_rows])
@@ -234,9 +236,10 @@ def main(args: Args) -> None:
         num_tokens = chosen_tokens.sum().clamp(min=1e-8)
 
         # 2. Update. The optimizer steps after this process's last micro-batch.
-        for batch in deal(rows, args.per_device_train_batch_size, args.batch_size):
+        batches = deal(rows, args.per_device_train_batch_size, args.batch_size)
+        for batch, ref_logps in reference.beside("train", batches):
             with accelerator.accumulate(model):
-                preference, nll = summed_losses("train", batch, meter)
+                preference, nll = summed_losses(batch, ref_logps, meter)
                 loss = preference / num_pairs + args.rpo_alpha * nll / num_tokens
                 optimize(args, accelerator, model, optimizer, loss, meter)
 
@@ -471,10 +474,17 @@ def has_ref_logps(data: Dataset) -> bool:
     return bool(given.all())
 
 
+def in_groups(batches: Iterable[list[Row]], size: int) -> Iterator[list[list[Row]]]:
+    remaining = iter(batches)
+    while group := list(itertools.islice(remaining, size)):
+        yield group
+
+
 def precompute(args: Args, data: Dataset, forward: Callable) -> dict[int, list[float]]:
     """The log-probabilities of both answers, by row number."""
     found: list = []
-    for batch in in_order(args, data, "reference log-probabilities"):
+    for group in in_groups(in_order(args, data, "reference log-probabilities"), args.frozen_batch_multiple):
+        batch = sum(group, [])
         found += zip([row.number for row in batch], forward(batch)[0][0].tolist(), strict=True)
     return dict(gather_object(found))
 
@@ -485,6 +495,7 @@ class Reference:
     @torch.no_grad()
     def __init__(self, args: Args, encoder: "Encoder", policy: PairPolicy, splits: dict[str, Dataset]) -> None:
         name, self.free = args.ref_model_name_or_path, args.reference_free
+        self.joined = args.frozen_batch_multiple
         self.given = [split for split, data in splits.items() if not (name or self.free) and has_ref_logps(data)]
         needed = [split for split in splits if split not in self.given and not self.free]
         on_the_fly = "train" in needed and not args.precompute_ref_log_probs
@@ -527,6 +538,12 @@ class Reference:
             return tensor([self.tables[split][row.number] for row in batch])
         (logps,), _ = self.forward(batch, logprobs_only=True)
         return logps
+
+    def beside(self, split: str, batches: Iterable[list[Row]]) -> Iterator[tuple[list[Row], Tensor]]:
+        """Each micro-batch with its log π_ref. The reference keeps no activations, so it can take several at once."""
+        for group in in_groups(batches, self.joined):
+            logps = self(split, sum(group, []))
+            yield from zip(group, logps.split([len(batch) for batch in group]), strict=True)
 
 
 def longer_wins(batch: list[Row]) -> Tensor:

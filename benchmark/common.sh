@@ -98,9 +98,11 @@ begin() {
 # stage NAME COMMAND...: train into $RUN/NAME, from its last checkpoint if it has one.
 stage() {
   local name=$1
-  if [[ " $* " =~ [\ /](online_dpo|ppo|rloo)\.py\  ]]; then
+  if [[ " $* " =~ [\ /](dpo|online_dpo|ppo|rloo)\.py\  ]]; then
     set -- "$@" ${FROZEN:+--frozen_batch_multiple "$FROZEN"}
-    [[ $VLLM == 0 ]] || set -- "$@" --use_vllm
+  fi
+  if [[ $VLLM == 1 && " $* " =~ [\ /](online_dpo|ppo|rloo)\.py\  ]]; then
+    set -- "$@" --use_vllm
   fi
   if [[ $name == sft && -n ${SFT_MODEL:-} || $name == reward_model && -n ${REWARD_MODEL:-} ]]; then
     return

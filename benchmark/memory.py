@@ -69,7 +69,8 @@ def micro_batch_bytes(script: Any, args: Any, shape: dict, train: bool = True) -
             response = args.max_length - prompt
         else:
             prompt, response = args.max_prompt_length, args.response_length
-            k, count = args.per_device_samples, args.per_device_prompts * (1 if train else args.frozen_batch_multiple)
+            k, count = args.per_device_samples, args.per_device_prompts
+        count *= 1 if train else args.frozen_batch_multiple
         rows = [script.Row([0] * prompt, [[0] * response] * k, {"trained": range(1, prompt + response)})] * count
         forward = {
             "sft": lambda: script.LanguageModel(policy)(rows),
@@ -91,22 +92,22 @@ def micro_batch_bytes(script: Any, args: Any, shape: dict, train: bool = True) -
 
 
 def count(script: Any, args: Any, shape: dict, zero_stage: int) -> tuple[float, float, float]:
-    """Bytes on each GPU: of the weights with their training state, of a training pass, and of a rollout."""
+    """Bytes on each GPU: of the weights with their training state, of a training pass, and of the frozen work."""
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape)).num_parameters()
     trained, frozen = MODELS[script.__name__]
     state = (18 * trained + 2 * frozen) / GPUS if zero_stage == 3 else (2 + 16 / GPUS) * trained + 2 * frozen
     layers = shape["num_hidden_layers"]
     one, two = (micro_batch_bytes(script, args, shape | {"num_hidden_layers": n}) for n in (1, 2))
-    rollout = 0.0
+    generation = frozen_pass = 0.0
+    if frozen:  # such a pass keeps no layer's activations
+        frozen_pass = micro_batch_bytes(script, args, shape | {"num_hidden_layers": 2}, train=False)
     if hasattr(args, "response_length"):  # the cache, its copy when finished rows go, and under ZeRO-3 a whole policy
         rows = args.local_rollout_forward_batch_size or args.num_prompts * args.num_samples // GPUS
         width = shape["hidden_size"] * shape.get("num_key_value_heads", 0) // shape["num_attention_heads"]
         cache = 4 * layers * (width or shape["hidden_size"]) * rows * (args.max_prompt_length + args.response_length)
         generation = cache * (1 + 1 / layers) + 12 * rows * shape["vocab_size"] + 2 * size * (zero_stage == 3)
-        frozen_pass = micro_batch_bytes(script, args, shape | {"num_hidden_layers": 2}, train=False)  # keeps no layer
-        rollout = max(generation, frozen_pass)
-    return state * size, one + (two - one) * (layers - 1), rollout
+    return state * size, one + (two - one) * (layers - 1), max(generation, frozen_pass)
 
 
 def main() -> None:

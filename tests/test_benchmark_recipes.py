@@ -121,7 +121,7 @@ def test_the_gold_recipe_reports_on_other_posts_than_it_trains_or_tunes_on(tmp_p
 @pytest.mark.parametrize(("preset", "multiple"), [("6.9b", 4), ("cpu", 1)])
 def test_only_gpu_presets_join_their_frozen_passes(preset, multiple, tmp_path):
     commands = dry_run("tldr", preset, tmp_path)
-    assert [commands[name].frozen_batch_multiple for name in ("online_dpo", "ppo", "rloo")] == [multiple] * 3
+    assert [commands[name].frozen_batch_multiple for name in ("dpo", "online_dpo", "ppo", "rloo")] == [multiple] * 4
 
 
 def test_a_password_is_not_printed_and_one_machine_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """One seed, one run: the result does not depend on processes, micro-batches, ZeRO or a resume."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -37,6 +38,13 @@ def then_limit(source, target):  # after the first checkpoint, the system refuse
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     return rename(source, target)
 pathlib.Path.rename = then_limit
+"""
+PRINT_ROWS = """
+import torch
+def record(module, inputs):
+    if isinstance(module, torch.nn.Embedding) and len(inputs[0]) > 1:  # the start-up checks take one row
+        print("TRAINED" if torch.is_grad_enabled() else "FROZEN", len(inputs[0]))
+torch.nn.modules.module.register_module_forward_pre_hook(record)
 """
 
 
@@ -86,10 +94,27 @@ def test_two_processes(script, engine, baseline, world, tmp_path):
     assert_same_run(result, baseline(script))
 
 
-@pytest.mark.parametrize("script", ONLINE)
+@pytest.mark.parametrize("script", ["dpo", *ONLINE])
 def test_joined_frozen_passes_under_zero3(script, baseline, world, tmp_path):
     flags = world.flags(script, frozen_batch_multiple=4, **TWO_BY_TWO)
     assert_same_run(run(script, tmp_path, flags, "zero3"), baseline(script))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_dpos_adapters_are_switched_off_between_micro_batches(engine, baseline, world, tmp_path):
+    sizes = dict(per_device_train_batch_size=1, gradient_accumulation_steps=4, frozen_batch_multiple=3)
+    result = run("dpo", tmp_path, world.flags("dpo", lora_r=4, **sizes), engine)
+    assert_same_run(result, baseline("dpo", lora_r=4))
+
+
+@pytest.mark.parametrize(("precompute", "first_passes"), [(False, ["6", "2"]), (True, ["6", "6"])])
+def test_dpos_reference_takes_a_batch_of_its_own(precompute, first_passes, baseline, world, tmp_path):
+    sizes = dict(per_device_train_batch_size=2, gradient_accumulation_steps=4, frozen_batch_multiple=3)
+    flags = world.flags("dpo", precompute_ref_log_probs=precompute, eval_dataset_name=None, **sizes)
+    result = run("dpo", tmp_path, flags, before=PRINT_ROWS)
+    frozen, trained = (re.findall(rf"{name} (\d+)", result.stdout) for name in ("FROZEN", "TRAINED"))
+    assert frozen[:2] == first_passes and trained == ["2"] * 16
+    assert_same_run(result, baseline("dpo", eval_dataset_name=None))
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
