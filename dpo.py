@@ -1113,10 +1113,19 @@ def make_trainable(args: Args, model: Model) -> Model:
             parameter.requires_grad_("lora_" in name or name.startswith("score."))
             if parameter.requires_grad and args.zero_stage is None:  # DeepSpeed keeps fp32 copies of its own
                 parameter.data = parameter.data.float()
-    for layer in model.modules():  # transformers' own switch needs train mode, and so dropout
-        if args.gradient_checkpointing and isinstance(layer, transformers.GradientCheckpointingLayer):
+    for layer in [each for each in model.modules() if isinstance(each, transformers.GradientCheckpointingLayer)]:
+        attends = any("Attention" in type(part).__name__ for part in layer.children())  # a recurrence would unroll
+        if args.torch_compile and attends and args.zero_stage != 3:  # ZeRO-3's hooks cannot be compiled
+            torch._dynamo.config.optimize_ddp = False  # or DDP would cut each layer's graph into buckets
+            layer.forward = partial(compiled_in_training, torch.compile(type(layer).forward, dynamic=True), layer)
+        if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return model
+
+
+def compiled_in_training(compiled: Callable, layer: nn.Module, *inputs: Any, **options: Any) -> Any:
+    """Passes without gradients stay eager: one with a KV cache would be compiled anew for each layer."""
+    return (compiled if torch.is_grad_enabled() else type(layer).forward)(layer, *inputs, **options)
 
 
 @contextmanager

@@ -615,8 +615,12 @@ def scalar_outputs(model: Model, batch: "Batch") -> tuple[Tensor, Tensor]:
 
 def with_fp32_head(model: Model) -> Model:
     """In 16 bits, close scores would tie. Autocast leaves a product and a sum alone."""
+
+    def forward(head: nn.Linear, x: Tensor) -> Tensor:
+        return (x.float() * head.weight).sum(-1, keepdim=True) + (0 if head.bias is None else head.bias)
+
     head: Any = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
-    head.forward = lambda x: (x.float() * head.weight).sum(-1, keepdim=True) + (0 if head.bias is None else head.bias)
+    head.forward = partial(forward, head)  # so that a deep copy reads its own weights
     return model
 
 
@@ -1371,10 +1375,19 @@ def make_trainable(args: Args, model: Model) -> Model:
             parameter.requires_grad_("lora_" in name or name.startswith("score."))
             if parameter.requires_grad and args.zero_stage is None:  # DeepSpeed keeps fp32 copies of its own
                 parameter.data = parameter.data.float()
-    for layer in model.modules():  # transformers' own switch needs train mode, and so dropout
-        if args.gradient_checkpointing and isinstance(layer, transformers.GradientCheckpointingLayer):
+    for layer in [each for each in model.modules() if isinstance(each, transformers.GradientCheckpointingLayer)]:
+        attends = any("Attention" in type(part).__name__ for part in layer.children())  # a recurrence would unroll
+        if args.torch_compile and attends and args.zero_stage != 3:  # ZeRO-3's hooks cannot be compiled
+            torch._dynamo.config.optimize_ddp = False  # or DDP would cut each layer's graph into buckets
+            layer.forward = partial(compiled_in_training, torch.compile(type(layer).forward, dynamic=True), layer)
+        if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     return model
+
+
+def compiled_in_training(compiled: Callable, layer: nn.Module, *inputs: Any, **options: Any) -> Any:
+    """Passes without gradients stay eager: one with a KV cache would be compiled anew for each layer."""
+    return (compiled if torch.is_grad_enabled() else type(layer).forward)(layer, *inputs, **options)
 
 
 @contextmanager
