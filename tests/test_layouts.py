@@ -7,13 +7,13 @@ import re
 import pytest
 import torch
 from helpers import GPU, ONLINE, SCRIPTS, assert_refused, assert_same_run, edited, exhaustive, launch, run
+from run_support import TWO_BY_TWO
 from safetensors.torch import load_file
-from tiny import EOS, make_model, make_tokenizer, save, write_rows
+from tiny import EOS, World, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 ENGINES = ["ddp", "zero2", "zero3"]
 ONE_ENGINE = dict(sft="zero2", reward_model="zero3", online_dpo="ddp", rloo="zero2", grpo="zero3")
-TWO_BY_TWO = dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, world_size=2)
 KILL_AT_RENAME = """
 import os, pathlib, signal
 rename = pathlib.Path.rename
@@ -51,7 +51,12 @@ torch.nn.modules.module.register_module_forward_pre_hook(record)
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"), brief=True)
+
+
+@pytest.fixture(scope="module")
 def baseline(world, tmp_path_factory):
     @functools.cache
     def one_process(script, **changes):

@@ -79,7 +79,7 @@ def vowels(completions, **columns):
 class World:
     """A policy with dropout in its config and a fair chance of EOS, a reward model, and data."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, brief=False):
         shape = dict(kind="llama", num_key_value_heads=2, tie_word_embeddings=True, attention_dropout=0.1)
         policy = make_model(**shape)
         policy.generation_config.eos_token_id = [EOS, 0, 1, 3, END]
@@ -88,7 +88,10 @@ class World:
         self.reward_model = save(folder / "reward_model", make_model(seed=1, reward=True, **shape))
         self.rows = make_rows(21, seed=0)
         self.train = write_rows(folder / "train.jsonl", self.rows)
-        self.validation = write_rows(folder / "validation.jsonl", make_rows(5, seed=1))
+        held_out = make_rows(5, seed=1)
+        if brief:  # this leaves sft.py's and dpo.py's samples 12 tokens. Their 64 are most of a run under ZeRO-3.
+            held_out[0]["prompt"] = "efgh" * 61
+        self.validation = write_rows(folder / "validation.jsonl", held_out)
         (folder / "rewards.py").write_text(REWARD_FUNCTIONS)
         self.vowels = f"{folder}/rewards.py:vowels"
 

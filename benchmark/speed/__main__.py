@@ -113,13 +113,11 @@ def compare(script: str, folder: Path, tokenizer: Any, args: Args) -> report.Res
         peers += attempt("TRL", run_peer, replace(job, setting=peer_setting)) if peer_setting else []
     if not ours or not peers:
         sys.exit(f"error: no setting of {'TRL' if ours else script} fits the GPU at --batch_size {plan.batch_size}")
-    again = [report.fastest(ours).setting]
+    best = report.fastest(ours).setting
     if args.compile:
-        again.append(replace(again[0], compiled=True))
-        ours += attempt("ours", run_ours, replace(half, setting=again[1]))
+        ours += attempt("ours", run_ours, replace(job, setting=replace(best, compiled=True)))
         peers += attempt("TRL", run_peer, replace(job, setting=replace(report.fastest(peers).setting, compiled=True)))
-    for setting in again:  # so that a machine that changes its pace during the peer's runs shows on both sides of them
-        ours += attempt("ours", run_ours, replace(half, setting=setting))
+    ours += attempt("ours", run_ours, replace(half, setting=best))  # a change of the machine's pace shows in this
     rate = max(rate, machine.matmul_rate(args.bf16))
     torch.cuda.empty_cache()
 
