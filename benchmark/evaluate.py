@@ -29,6 +29,7 @@ from benchmark.judge import Judge
 from benchmark.judge_fn import ScoreFunction
 from benchmark.metrics import EosRule, Verdicts, by_score, rule_of, text_metrics, win_rates, wins_over_sft
 from benchmark.models import Policy, RewardModel, encode_prompt, version
+from benchmark.sampling import sample
 
 POSITIVE = ["max_samples", "max_prompt_length", "response_length", "kl_temperature", "batch_size", "judge_concurrency"]
 SAMPLING = ["max_prompt_length", "response_length", "temperature", "kl_temperature", "batch_size", "dtype", "seed"]
@@ -44,6 +45,7 @@ class Args:
     output_dir: Path  # gets one folder for each model
     checkpoints: dict[str, str] = field(default_factory=dict)
     """pairs of a name and a model or a PEFT adapter, each a folder or hub id"""
+    references: bool = True  # without them the data needs prompts only, and there is no ROUGE or win_rate
     reward_model_path: str | None = None  # gives the score, and judges unless another judge is named
     judge_reward_model_path: str | None = None
     """a second reward model as the judge, which the policies were not trained against"""
@@ -124,8 +126,10 @@ def read_records(args: Args) -> list[Row]:
         if not isinstance(row, dict):
             sys.exit(f"error: {where} is not a JSON object")
         record = {name.strip().lower(): value for name, value in row.items()}
-        if not text_of(record.get("prompt")) or not record.get("completion") or text_of(record["completion"]) is None:
-            sys.exit(f"error: {where} needs a prompt and a completion, as text or messages; it has {list(row)}")
+        if not text_of(record.get("prompt")):
+            sys.exit(f"error: {where} needs a prompt, as text or messages; it has {list(row)}")
+        if args.references and (not record.get("completion") or text_of(record["completion"]) is None):
+            sys.exit(f"error: {where} needs a completion as text or messages, or --no_references; it has {list(row)}")
         for column in args.baselines.values():
             if text_of(record.get(column.lower())) is None:
                 sys.exit(f"error: {where} has no text in {column!r}, which --baselines names; it has {list(row)}")
@@ -134,6 +138,8 @@ def read_records(args: Args) -> list[Row]:
 
 
 def read_examples(args: Args) -> list[Row]:
+    if not args.references:
+        return [{"prompt": row["prompt"]} for row in read_records(args)]
     return [{"prompt": row["prompt"], "reference": text_of(row["completion"])} for row in read_records(args)]
 
 
@@ -162,25 +168,20 @@ def respond(args: Args, policy: Policy, sft: Policy, examples: list[Row]) -> lis
         sys.exit(f"error: --max_prompt_length and --response_length exceed the context of {config.name_or_path}")
 
     @functools.cache
-    def sample(temperature: float) -> list[list[int]]:
-        return policy.generate(prompts, args.response_length, temperature, args.seed, args.batch_size)
+    def sampled(temperature: float) -> list[list[int]]:
+        length, stops = args.response_length, policy.stop_ids
+        return sample(policy.model, prompts, 1, length, temperature, stops, args.seed, args.batch_size)
 
     rows = []
     for i, example in enumerate(examples):
-        ids = sample(args.temperature)[i]
+        ids = sampled(args.temperature)[i]
         stopped = ids[-1] in policy.stop_ids
         ids = ids[: len(ids) - stopped]
-        kl = 0.0 if policy is sft else policy.kl(sft, prompts[i], sample(args.kl_temperature)[i], args.kl_temperature)
-        rows.append(
-            {
-                **example,
-                "response": tokenizer.decode(ids, skip_special_tokens=True),
-                "length": len(ids),
-                "reference_length": len(tokenizer.encode(example["reference"], add_special_tokens=False)),
-                "stopped": stopped,
-                "kl": kl,
-            }
-        )
+        kl = 0.0 if policy is sft else policy.kl(sft, prompts[i], sampled(args.kl_temperature)[i], args.kl_temperature)
+        row = example | {"response": tokenizer.decode(ids, skip_special_tokens=True), "length": len(ids)}
+        if args.references:
+            row["reference_length"] = len(tokenizer.encode(example["reference"], add_special_tokens=False))
+        rows.append(row | {"stopped": stopped, "kl": kl})
     return rows
 
 
@@ -213,7 +214,7 @@ class Evaluator:
         for record, row in zip(self.records, self.responses("sft", self.args.sft_model_path), strict=True):
             text = text_of(record[column.lower()])
             length = len(self.sft().tokenizer.encode(text, add_special_tokens=False))
-            shared = {key: row[key] for key in ("prompt", "reference", "reference_length")}
+            shared = {key: row[key] for key in ("prompt", "reference", "reference_length") if key in row}
             rows.append(shared | {"response": text, "length": length, "stopped": True})
         write_rows(self.args.output_dir / name / "responses.jsonl", rows)
         return rows
@@ -258,16 +259,17 @@ class Evaluator:
 
     def reward_metrics(self, reward: str, name: str, rows: list[Row], rule: EosRule) -> Row:
         args = self.args
-        references = self.scores("reference_scores.jsonl", reward, rows, "reference")
         scores = self.scores(f"{name}/scores.jsonl", reward, rows, "response")
         baseline = self.scores("sft/scores.jsonl", reward, self.responses("sft", args.sft_model_path), "response")
-        return {
+        result = {
             "score": stats.mean(scores),
-            "reference_score": stats.mean(references),
             "score_gain": stats.mean([a - b for a, b in zip(scores, baseline, strict=True)]),
             "eos_rule": str(rule),
             "score_with_eos_rule": stats.mean(rule.apply(scores, rows)),
         }
+        if args.references:
+            result["reference_score"] = stats.mean(self.scores("reference_scores.jsonl", reward, rows, "reference"))
+        return result
 
     def judge_metrics(self, name: str, rows: list[Row], rule: EosRule) -> Row:
         args, (other, opponent) = self.args, self.opponent()
@@ -275,21 +277,23 @@ class Evaluator:
         result: Row = {"judge": judge or f"{args.reward_model_path}, the reward model that gives the score"}
         over_sft: Verdicts
         if self.judge:
-            prompts, ours, references = ([row[key] for row in rows] for key in ("prompt", "response", "reference"))
-            over_references = self.judge.compare(prompts, ours, references)
+            prompts, ours = ([row[key] for row in rows] for key in ("prompt", "response"))
+            if args.references:
+                result |= win_rates(rows, self.judge.compare(prompts, ours, [row["reference"] for row in rows]))
             if name == other:
                 over_sft = [[0.5]] * len(rows)
             else:
                 over_sft = self.judge.compare(prompts, ours, [row["response"] for row in opponent])
         else:
             scores = self.judge_scores(f"{name}/", rows, "response")
-            over_references = by_score(scores, self.judge_scores("reference_", rows, "reference"))
+            if args.references:
+                result |= win_rates(rows, by_score(scores, self.judge_scores("reference_", rows, "reference")))
             over_sft = by_score(scores, self.judge_scores(f"{other}/", opponent, "response"))
             if judge:
                 rule = rule if args.judge_missing_eos_score is None else EosRule(args.judge_missing_eos_score)
                 result["judge_score"] = stats.mean(scores)
                 result["judge_score_with_eos_rule"] = stats.mean(rule.apply(scores, rows))
-        return result | win_rates(rows, over_references) | wins_over_sft(rows, opponent, over_sft)
+        return result | wins_over_sft(rows, opponent, over_sft)
 
     @functools.cached_property
     def opponent_metrics(self) -> dict[str, list[float]]:

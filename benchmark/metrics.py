@@ -14,14 +14,15 @@ Verdicts = list[list[float | None]]  # for each prompt, one or more of: 1 for a 
 
 
 def text_metrics(rows: list[Row]) -> Row:
-    scorer = RougeScorer(ROUGES)
-    rouges = [scorer.score(row["reference"], row["response"]) for row in rows]
+    scorer, distinct = RougeScorer(ROUGES), len({row["response"] for row in rows}) / len(rows)
+    rouges = [scorer.score(row["reference"], row["response"]) for row in rows if "reference" in row]
     columns = [name for name in ("length", "reference_length", "kl") if name in rows[0]]
     return {
         "prompts": len(rows),
-        **{name: stats.mean([rouge[name].fmeasure for rouge in rouges]) for name in ROUGES},
+        **{name: stats.mean([rouge[name].fmeasure for rouge in rouges]) for name in ROUGES if rouges},
         **{name: stats.mean([row[name] for row in rows]) for name in columns},
         "eos_rate": stats.rate([row["stopped"] for row in rows]),
+        "distinct": stats.Estimate(distinct, distinct, distinct),  # no mean over prompts, so it has no interval
     }
 
 

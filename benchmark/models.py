@@ -1,4 +1,4 @@
-"""Generation, KL and reward scores for evaluation, through the plain transformers calls that any user would make.
+"""Models, KL and reward scores for evaluation, through the plain transformers calls that any user would make.
 
 None of the training scripts' code is used here, so their fast path does not mark its own work.
 """
@@ -13,8 +13,6 @@ import torch
 from accelerate import PartialState
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file, find_adapter_config_file, has_file
-
-from benchmark.sampling import sample
 
 Prompt = str | list[dict[str, str]]
 MODEL_FILES = ["*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja"]
@@ -106,23 +104,7 @@ class Policy:
     def __init__(self, path: str, dtype: str) -> None:
         self.model, self.tokenizer = load(AutoModelForCausalLM, path, dtype)
         stops = self.model.generation_config.eos_token_id
-        self.stop_ids = sorted({self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None})
-
-    def generate(
-        self,
-        prompts: list[list[int]],
-        max_new_tokens: int,
-        temperature: float,
-        seed: int | None = None,
-        batch_size: int | None = None,
-    ) -> list[list[int]]:
-        """One response for each prompt, up to and including its first stop id. The checkpoint's own sampling settings
-        play no part. Without a seed, torch's global one decides."""
-        seed = int(torch.randint(2**31, ())) if seed is None else seed
-        stops, batch_size = set(self.stop_ids), batch_size or len(prompts)
-        return [
-            each.ids for each in sample(self.model, prompts, 1, max_new_tokens, temperature, stops, seed, batch_size)
-        ]
+        self.stop_ids = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
 
     @torch.no_grad()
     def logprobs(self, prompt: list[int], response: list[int], temperature: float) -> torch.Tensor:

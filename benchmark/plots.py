@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from benchmark import stats
 from benchmark.experiments import SCRIPTS, any_seed, title
-from benchmark.runs import Evaluations, Run, by_experiment
+from benchmark.runs import Evaluations, Run, by_experiment, grouped
 
 matplotlib.rcParams.update({"pdf.fonttype": 42, "text.parse_math": False})  # conferences refuse Type 3 fonts
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#555555", "#56B4E9"]  # safe for the colour-blind
@@ -141,11 +141,13 @@ def draw_evaluations(evaluations: Evaluations) -> Figure:
         "length_controlled_win_rate": "Length-controlled win rate",
         "win_over_sft": "Win rate over SFT, with the EOS rule",
     }
-    figure, colours = Figure(figsize=(4.2 * len(titles), 3.4), layout="constrained"), colours_of(evaluations)
-    for axes, (key, heading) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
+    titles = {key: titles[key] for key in titles if any(key in seeds[0] for seeds in evaluations.values())}
+    figure, colours = Figure(figsize=(max(8.4, 4.2 * len(titles)), 3.4), layout="constrained"), colours_of(evaluations)
+    for index, (key, heading) in enumerate(titles.items(), 1):
+        axes = figure.add_subplot(1, len(titles), index)
         for position, (name, seeds) in enumerate(evaluations.items()):
-            for index, (value, low, high) in enumerate(seed[key] for seed in seeds if key in seed):
-                x = position + (index - (len(seeds) - 1) / 2) * 0.5 / len(seeds)
+            for i, (value, low, high) in enumerate(seed[key] for seed in seeds if key in seed):
+                x = position + (i - (len(seeds) - 1) / 2) * 0.5 / len(seeds)
                 axes.vlines(x, low, high, color=colours[name])
                 axes.plot(x, value, "o", color=colours[name])
         axes.set_xticks(range(len(evaluations)), [label_of(name) for name in evaluations], rotation=20, ha="right")
@@ -153,6 +155,27 @@ def draw_evaluations(evaluations: Evaluations) -> Figure:
         axes.set_title(heading)
     judge = any_seed(next(iter(evaluations.values()))[0]["judge"])
     figure.suptitle(f"One dot per seed, with its 95% interval over prompts. The judge is {judge}.", fontsize=10)
+    return figure
+
+
+def draw_frontier(evaluations: Evaluations, key: str) -> Figure:
+    """The final models' scores against their KL. A line joins those of one algorithm, and each seed has its own dot."""
+    named = [(name, seed) for name, seeds in evaluations.items() for seed in seeds if {"kl", key} <= set(seed)]
+    methods = grouped([seed.get("training", {}).get("algorithm", name) for name, seed in named], named)
+    figure, colours = Figure(figsize=(6.4, 4.4), layout="constrained"), colours_of(methods)
+    axes = figure.add_subplot(xlabel="KL from SFT (nats per response)", ylabel=key)
+    for method, points in methods.items():
+        points.sort(key=lambda point: point[1]["kl"])
+        kl, score = (np.array([seed[name] for _, seed in points]).T for name in ("kl", key))  # [3, points] each
+        swept = len(dict(points)) > 1
+        style = {"fmt": "o-" if swept else "o", "color": colours[method], "label": label_of(method), "capsize": 2}
+        axes.errorbar(kl[0], score[0], abs(score[1:] - score[0]), abs(kl[1:] - kl[0]), **style)  # type: ignore[arg-type]
+        if swept:
+            for name, seed in points:
+                axes.annotate(name, (seed["kl"][0], seed[key][0]), (5, 5), textcoords="offset points", size=8)
+    axes.set_title(f"{named[0][1]['prompts']} held-out prompts, with 95% intervals", size=11)
+    axes.grid(alpha=0.3)
+    axes.legend()
     return figure
 
 

@@ -73,8 +73,11 @@ def report_recipe(args: Args, runs: list[Run], folders: list[Path]) -> str:
         suffix = f"-{number}" * (number > 1)
         tables.each_seed(evaluations).to_csv(args.out / f"evaluation{suffix}.csv", index=False)
         (args.out / f"samples{suffix}.md").write_text(tables.samples(evaluations), encoding="utf-8")
-        if "judge" in next(iter(evaluations.values()))[0]:
+        first = next(iter(evaluations.values()))[0]
+        if "judge" in first:
             plots.draw_evaluations(evaluations).savefig(args.out / f"evaluation{suffix}.png", dpi=90)
+        if "kl" in first and (scores := sorted({"judge_score_with_eos_rule", "score_with_eos_rule"} & set(first))):
+            plots.draw_frontier(evaluations, scores[0]).savefig(args.out / f"frontier{suffix}.png", dpi=130)
         curves: dict[str, list] = {}
         for name, seeds in evaluations.items():
             for path in filter(Path.exists, (seed["folder"] / "curve.jsonl" for seed in seeds)):

@@ -15,6 +15,7 @@ COLUMNS = {  # title, factor, decimals
     "rougeL": ("ROUGE-L", 1, 3),
     "length": ("Tokens", 1, 1),
     "eos_rate": ("EOS %", 100, 0),
+    "distinct": ("Distinct %", 100, 0),
     "kl": ("KL", 1, 2),
     "score": ("Score", 1, 2),
     "score_with_eos_rule": ("Score, EOS rule", 1, 2),
@@ -74,7 +75,7 @@ def samples(evaluations: Evaluations) -> str:
     responses = {name: read_rows(path)[:NUM_SAMPLES] for name, path in paths.items() if path.exists()}
     parts = []
     for rows in zip(*responses.values(), strict=True):
-        lines = [["The reference", literal(rows[0]["reference"])]]
+        lines = [["The reference", literal(rows[0]["reference"])]] if "reference" in rows[0] else []
         for name, row in zip(responses, rows, strict=True):
             lines.append([literal(title(name)), literal(row["response"]) + ("" if row["stopped"] else " *(cut off)*")])
         parts += [f"> {literal(str(rows[0]['prompt']))}", table(["Writer", "Response"], lines)]
@@ -147,15 +148,18 @@ def conditions(seeds: list[Row]) -> str:
     first = seeds[0]
     data = f" of {literal(any_seed(first['data']))}" if "data" in first else ""
     facts = [f"{first['prompts']} prompts{data} at temperature {first['temperature']:g}."]
-    facts.append(f"The references average {first['reference_length'][0]:.1f} tokens.")
+    if "reference_length" in first:
+        facts.append(f"The references average {first['reference_length'][0]:.1f} tokens.")
     if "reference_score" in first:
         facts.append(f"Their score is {estimate(seeds, 'reference_score', 1, 2)}.")
     if "eos_rule" in first:
         facts.append("The EOS rule is for a response that never stopped.")
     if "judge" in first:
         facts.append(f"The judge is {literal(any_seed(first['judge']))}; win rates compare only under one judge.")
-        facts.append("Win % is against the references. Win % over SFT is against another SFT sample for the same")
-        facts.append("prompt, and there a response that never stopped loses to one that did.")
+        facts.append("Win % over SFT is against another SFT sample for the same prompt, and there a response that")
+        facts.append("never stopped loses to one that did.")
+    if "win_rate" in first:
+        facts.append("Win % alone is against the references.")
     return " ".join(facts)
 
 

@@ -15,6 +15,7 @@ from benchmark.files import read_rows, write_rows
 from benchmark.judge_fn import ScoreFunction
 from benchmark.metrics import wins_over_sft
 from benchmark.models import Policy, RewardModel, encode_prompt, version
+from benchmark.sampling import sample
 
 MUTE = [1, 0, 0, 0, 0, 0, 0, 0]
 
@@ -63,7 +64,19 @@ def test_batched_greedy_responses_are_those_of_a_plain_loop(tmp_path):
         while len(response) < 6 and not {0, 7} & set(response):
             response.append(model(torch.tensor([prompt + response])).logits[0, -1].argmax().item())
         expected.append(response)
-    assert Policy(str(tmp_path), "float32").generate(prompts, 6, 0) == expected
+    policy = Policy(str(tmp_path), "float32")
+    assert sample(policy.model, prompts, 1, 6, 0, policy.stop_ids, seed=0) == expected
+
+
+def test_prompts_alone_are_evaluated_only_on_request(tmp_path):
+    tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
+    tiny_model(tmp_path / "reward", reward=True)
+    rows, flags = [{"prompt": "dog"}, {"prompt": "far"}], ["--reward_model_path", tmp_path / "reward"]
+    with pytest.raises(SystemExit, match="row 0 .* needs a completion .* --no_references"):
+        run(tmp_path, *flags, rows=rows)
+    result = run(tmp_path, *flags, "--no_references", rows=rows)
+    assert [result[key][0] for key in ("length", "distinct", "win_over_sft")] == [4, 0.5, 0.5]
+    assert not {"rougeL", "reference_score", "win_rate"} & set(result)
 
 
 def test_the_score_is_read_at_eos_less_the_offset(tmp_path):

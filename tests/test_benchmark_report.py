@@ -177,6 +177,16 @@ def test_checkpoints_samples_and_each_seeds_figures(tmp_path):
     assert means == [[[0, 0], [15, 6]], [[0, 1], [15, 2.5]]] and (tmp_path / "report/checkpoints.png").exists()
 
 
+def test_a_frontier_joins_an_algorithms_models_in_the_order_of_their_kl():
+    def model(algorithm, kl, score):
+        return [{"prompts": 1, "training": {"algorithm": algorithm}, "kl": [kl, 0, 9], "score": [score, 0, 9]}]
+
+    models = {"a": model("ppo", 3, 7), "b": model("dpo", 2, 4), "c": model("ppo", 1, 5), "title": [{"score": [1] * 3}]}
+    [axes] = plots.draw_frontier(models, "score").axes
+    lines = {each.get_label(): each[0].get_xydata().tolist() for each in axes.containers}
+    assert lines == {"PPO": [[1, 5], [3, 7]], "DPO": [[2, 4]]}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -19,13 +19,11 @@ def test_padded_batches_give_the_samples_of_a_plain_loop(kind):
     model = make_model(kind, **KINDS[kind]).requires_grad_(False)
     uniforms, expected = torch.rand(12, 6, generator=torch.Generator().manual_seed(1)), []
     for row, prompt in zip(uniforms, (prompt for prompt in PROMPTS for _ in range(3)), strict=True):
-        ids, total = [], 0.0
+        ids = []
         while len(ids) < 6 and not STOPS & set(ids):
             probs = (model(torch.tensor([prompt + ids])).logits[0, -1] / 0.7).softmax(-1)
             ids.append(int((probs.cumsum(0) < row[len(ids)]).sum()))
-            total += float(probs[ids[-1]].log())
-        expected.append((prompt, ids, pytest.approx(total, abs=1e-4)))
-    assert len({len(ids) for _, ids, _ in expected}) > 2
+        expected.append(ids)
+    assert len({len(ids) for ids in expected}) > 2
     for batch_size in (6, 12):
-        samples = sample(model, PROMPTS, 3, 6, 0.7, STOPS, seed=1, batch_size=batch_size)
-        assert [(each.prompt_ids, each.ids, each.logprob) for each in samples] == expected
+        assert sample(model, PROMPTS, 3, 6, 0.7, STOPS, seed=1, batch_size=batch_size) == expected

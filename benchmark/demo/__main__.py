@@ -8,6 +8,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -15,14 +16,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+import transformers
 import tyro
 
-from benchmark.demo import data, prompts, report, stages
-from benchmark.demo.evaluate import evaluate
-from benchmark.files import read_rows, write_rows
+from benchmark import evaluate, report
+from benchmark.demo import data, prompts, stages
+from benchmark.files import write_rows
 
 
 @dataclass
@@ -47,18 +48,17 @@ def claim(args: Args) -> None:
     path.write_text(json.dumps(settings))
 
 
-def once(folder: Path, name: str, work: Callable[[], Any]) -> Any:
-    """What `work` returns. It is kept in the stage's folder with its time, and the next call reads it from there."""
+def once(folder: Path, name: str, work: Callable[[], None]) -> None:
+    """Do `work`, unless a file in the stage's folder says that it is done."""
     path, title = folder / f"demo_{name}.json", f"{folder.name}: {name}"
     if path.exists():
         print(f"== {title} is finished, skipped")
-    else:
-        print(f"\n== {title}", flush=True)
-        start = time.perf_counter()
-        record = {"result": work(), "seconds": round(time.perf_counter() - start)}
-        write_rows(path, [record])
-        print(f"== {title} took {record['seconds']} s")
-    return json.loads(path.read_text())["result"]
+        return
+    print(f"\n== {title}", flush=True)
+    start = time.perf_counter()
+    work()
+    write_rows(path, [{"seconds": (seconds := round(time.perf_counter() - start))}])
+    print(f"== {title} took {seconds} s")
 
 
 def train(stage: stages.Stage) -> None:
@@ -69,6 +69,34 @@ def train(stage: stages.Stage) -> None:
         raise SystemExit(f"{command[0]} failed with status {status}. The next call goes on from this stage.")
 
 
+def judge(args: Args, policies: list[Path], openings: list[str]) -> None:
+    """The evaluation and the report of every recipe, with the classifier as the judge."""
+    print("\n== evaluation", flush=True)
+    write_rows(unseen := args.out / "data" / "unseen.jsonl", [{"prompt": opening} for opening in openings])
+    evaluation = evaluate.Args(
+        str(args.out / "sft"),
+        unseen,
+        args.out / "evaluation",
+        checkpoints={folder.name: str(folder) for folder in policies},
+        references=False,
+        judge_fn=f"{stages.CLASSIFIER}:p_positive",
+        judge_missing_eos_score=0,
+        max_samples=len(openings),
+        response_length=stages.RESPONSE_LENGTH,
+        temperature=stages.TEMPERATURE,
+        kl_temperature=stages.TEMPERATURE,
+        batch_size=128,
+        seed=args.seed,
+    )
+    evaluate.main(evaluation)
+    report.main(report.Args([str(args.out)], args.out))
+    shutil.copyfile(args.out / "frontier.png", args.out / "demo.png")
+    samples = "\n## Samples\n\n" + (args.out / "samples.md").read_text(encoding="utf-8")
+    with (args.out / "results.md").open("a", encoding="utf-8") as results:
+        results.write(samples)
+    print(samples)
+
+
 def main(args: Args) -> None:
     if not 0 < args.scale < math.inf:
         raise SystemExit(f"--scale must be a positive number, not {args.scale}")
@@ -76,19 +104,13 @@ def main(args: Args) -> None:
     seen = prompts.draw(seen, max(16, stages.scaled(400 if args.imdb else 200, args.scale)), args.seed)
     unseen = prompts.draw(unseen, max(16, stages.scaled(256, args.scale)), args.seed)
     claim(args)
+    transformers.logging.disable_progress_bar()
 
     once(args.out / "data", "sampling", partial(data.write_data, args.out / "data", stages.BASE_MODEL, seen, args.seed))
-    results = []
-    for stage in stages.plan(args.out, args.imdb is not None, args.scale, args.seed):
+    plan = stages.plan(args.out, args.imdb is not None, args.scale, args.seed)
+    for stage in plan:
         once(stage.folder, "training", partial(train, stage))
-        if stage.script != "reward_model":
-            rows = once(
-                stage.folder, "evaluation", partial(evaluate, stage.folder, args.out / "sft", unseen, args.seed)
-            )
-            results.append(report.Result(stage.script, stage.beta, rows))
-
-    metrics = {} if args.imdb else read_rows(args.out / "reward_model" / "metrics.jsonl")[-1]
-    report.write_report(args.out, results, metrics)
+    judge(args, [stage.folder for stage in plan if stage.script not in ("sft", "reward_model")], unseen)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from benchmark.demo import models
+from benchmark.demo.classifier import p_positive
 from benchmark.files import Row, write_rows
+from benchmark.models import Policy
+from benchmark.sampling import sample
 
 # Shown to the base model only, which otherwise drifts from opinions to release dates.
 CONTEXT = "My review of the movie: "
@@ -49,21 +51,21 @@ def split_pairs(pairs: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
 
 def sample_sentences(model_name: str, openings: list[str], seed: int) -> list[Row]:
     """The distinct whole sentences among the base model's completions."""
-    model, tokenizer = models.load(model_name)
+    policy = Policy(model_name, "float32")
+    model, tokenizer = policy.model, policy.tokenizer
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     stop_ids = {token for token, piece in enumerate(pieces) if re.search(r'[.!?"\n|]', piece)}
     prompts = tokenizer([CONTEXT + opening for opening in openings]).input_ids
-    samples = models.sample(model, prompts, SAMPLES_PER_OPENING, SENTENCE_TOKENS, TEMPERATURE, stop_ids, seed)
+    samples = sample(model, prompts, SAMPLES_PER_OPENING, SENTENCE_TOKENS, TEMPERATURE, stop_ids, seed)
     sentences = dict.fromkeys(
-        (openings[i // SAMPLES_PER_OPENING], first_sentence(tokenizer.decode(each.ids)))
-        for i, each in enumerate(samples)
+        (openings[i // SAMPLES_PER_OPENING], first_sentence(tokenizer.decode(ids))) for i, ids in enumerate(samples)
     )
     return [{"prompt": prompt, "completion": sentence} for prompt, sentence in sentences if sentence]
 
 
 def write_data(folder: Path, model_name: str, openings: list[str], seed: int) -> None:
     rows = sample_sentences(model_name, openings, seed)
-    pairs = make_pairs(rows, models.p_positive([row["prompt"] + row["completion"] for row in rows]))
+    pairs = make_pairs(rows, p_positive([row["prompt"] for row in rows], [row["completion"] for row in rows]))
     train, validation = split_pairs(pairs, seed)
     # SFT sees both sides of each pair: it learns to write one sentence and stop, and no preference.
     sft = [{"prompt": pair["prompt"], "completion": pair[side]} for pair in train for side in ("chosen", "rejected")]

@@ -6,8 +6,8 @@ from pathlib import Path
 BASE_MODEL = "distilbert/distilgpt2"
 RESPONSE_LENGTH = 14
 TEMPERATURE = 0.7
+CLASSIFIER = "benchmark/demo/classifier.py"
 
-NAMES = {"sft": "SFT", "dpo": "DPO", "ppo": "PPO", "rloo": "RLOO", "online_dpo": "Online DPO"}
 # Three KL strengths for each method. The frontier runs all of them, the plain demo the middle one.
 # Those of PPO and RLOO are large because the reward model puts praise and blame about 10 apart.
 BETAS = {"dpo": (0.1, 0.3, 1.0), "ppo": (0.5, 2.0, 8.0), "rloo": (0.5, 2.0, 8.0), "online_dpo": (0.1, 0.3, 1.0)}
@@ -18,7 +18,6 @@ class Stage:
     script: str
     folder: Path
     flags: dict[str, object]
-    beta: float | None = None
 
     def command(self) -> list[str]:
         """What follows `python`."""
@@ -48,7 +47,7 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
     def online(batch_size: int, updates: int, learning_rate: float) -> dict[str, object]:
         return {
             "model_name_or_path": sft,
-            **({"reward_fn": "benchmark/demo/models.py:reward"} if frontier else {"reward_model_path": reward_model}),
+            **({"reward_fn": f"{CLASSIFIER}:reward"} if frontier else {"reward_model_path": reward_model}),
             "dataset_name": data / "prompts.jsonl",
             "per_device_train_batch_size": batch_size,
             "gradient_accumulation_steps": 1,
@@ -76,5 +75,5 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
     for script, (beta_flag, flags) in methods.items():
         for beta in BETAS[script] if frontier else BETAS[script][1:2]:
             folder = out / (f"{script}-{beta}" if frontier else script)
-            stages.append(Stage(script, folder, flags | {beta_flag: beta}, beta))
+            stages.append(Stage(script, folder, flags | {beta_flag: beta}))
     return stages

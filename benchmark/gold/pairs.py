@@ -40,12 +40,12 @@ def best_and_worst(row: Row, summaries: list[str]) -> Row | None:
 
 
 def make_pairs(args: Args, policy: Policy, rows: list[Row]) -> list[Row]:
-    tokenizer, stops, k = policy.tokenizer, set(policy.stop_ids), args.num_samples
+    tokenizer, stops, k = policy.tokenizer, policy.stop_ids, args.num_samples
     prompts = tokenizer([row["prompt"] for row in rows]).input_ids
     samples = sample(policy.model, prompts, k, args.response_length, args.temperature, stops, args.seed)
     pairs = []
     for i, row in enumerate(rows):
-        finished = [each.ids[:-1] for each in samples[i * k : (i + 1) * k] if each.ids[-1] in stops]
+        finished = [ids[:-1] for ids in samples[i * k : (i + 1) * k] if ids[-1] in stops]
         if pair := best_and_worst(row, [tokenizer.decode(ids) for ids in finished if ids]):
             pairs.append(pair)
     return pairs
