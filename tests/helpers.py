@@ -35,6 +35,11 @@ def need(package):
         (pytest.fail if os.getenv("REQUIRE_ENGINES") else pytest.skip)(f"needs {package}: pip install {package}")
 
 
+def slow(*case):
+    """A case that `make test` leaves to CI."""
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def exhaustive(*case):
     """One more case of what others already guard, for `make test-all` alone."""
     return pytest.param(*case, marks=pytest.mark.exhaustive)

@@ -2,7 +2,7 @@
 
 import pytest
 from architectures import saved
-from helpers import assert_same_run, exhaustive, run
+from helpers import assert_same_run, exhaustive, run, slow
 from tiny import write_rows
 
 # Tracing is what can break or repeat. Making kernels takes a minute a run, so one test does that and the others do not.
@@ -34,7 +34,7 @@ def test_real_kernels(world, tmp_path):
     compare("dpo", tmp_path, world.flags("dpo"), before=None)
 
 
-@pytest.mark.parametrize("name", ["gpt_neox", "qwen3", "gemma2"])
+@pytest.mark.parametrize("name", ["gpt_neox", slow("qwen3"), slow("gemma2")])
 def test_architectures(name, world, tmp_path):
     flags = world.flags("grpo", model_name_or_path=saved(name, tmp_path / "policy")[1], total_episodes=32)
     assert all(compare("grpo", tmp_path, flags).values())
@@ -46,10 +46,12 @@ def test_the_other_scripts(script, world, tmp_path):
     assert 0 < found["layer"] <= 3 and found["head"] <= 6 and bool(found["head"]) == (script != "reward_model")
 
 
+@pytest.mark.slow
 def test_adapters_and_checkpointing(world, tmp_path):
     assert compare("dpo", tmp_path, world.flags("dpo", lora_r=4, gradient_checkpointing=True))["layer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "zero2", exhaustive("zero3")])
 def test_engines(engine, world, tmp_path):
     found = compare("ppo", tmp_path, world.flags("ppo", per_device_train_batch_size=4, total_episodes=32), engine)

@@ -1,13 +1,17 @@
 """An edit does what it says: a masked token or row is gone, and whatever a pass returns carries its gradient."""
 
+import copy
+
 import pytest
 import torch
 from helpers import OFFLINE, edited, run
 from reference.offline import answer
 from reference.plain import Flags, Run, logits_at, read_rows
 from reference_support import assert_follows, flags_for, train_reference
-from tiny import write_rows
+from tiny import make_model, write_rows
 from transformers import AutoModelForCausalLM
+
+import ppo
 
 
 @pytest.mark.parametrize(
@@ -60,3 +64,10 @@ def test_autograd_grad_leaves_the_accumulated_gradient_alone(world, tmp_path):
     source, flags = edited("dpo", tmp_path, (line, probe + line)), flags_for("dpo", world)
     result = run(source, tmp_path / "out", flags | dict(per_device_train_batch_size=4, gradient_accumulation_steps=2))
     assert_follows(result, train_reference("dpo", flags))
+
+
+def test_a_deep_copy_of_a_scorer_reads_its_own_weights():
+    original = ppo.with_fp32_head(make_model(reward=True))
+    twin, ids = copy.deepcopy(original), torch.tensor([[5, 6, 7]])
+    twin.score.weight.data *= 2
+    assert twin(ids).logits.item() == pytest.approx(2 * original(ids).logits.item())

@@ -8,7 +8,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -16,7 +16,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test EXTRAS=benchmark,dev,deepspeed,qlora TESTS="not slow and not exhaustive and not vllm"
+      - run: .ci/run  # with DeepSpeed and bitsandbytes
         env:
-          REQUIRE_ENGINES: 1
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
