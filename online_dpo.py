@@ -765,6 +765,9 @@ class Sampler:
             cache.layers = [InPlaceLayer(capacity) for _ in cache.layers]
         logits = self.forward(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).relu(), cache=cache).logits
         cache.reorder_cache(index := tensor([distinct[prompt] for prompt in prompts]))
+        for layer in cache.layers if self.fixed else ():  # a CUDA graph writes only to tensors that have this mark
+            torch._dynamo.mark_static_address(layer.keys)
+            torch._dynamo.mark_static_address(layer.values)
         return logits[index], cache, F.pad(mask, (0, capacity - ids.shape[1]), value=1)[index]
 
     @torch.no_grad()

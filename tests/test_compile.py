@@ -8,12 +8,18 @@ from tiny import write_rows
 # Tracing is what can break or repeat. Making kernels takes a minute a run, so one test does that and the others do not.
 TRACE_ONLY = """
 import torch
-from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+def replayable(graph, inputs):  # Inductor records no CUDA graph of a step that writes to a tensor which may move
+    facts = torch._guards.TracingContext.get().fw_metadata
+    written = {i for i, each in enumerate(facts.input_info) if each.mutates_data}
+    assert written and written <= set(facts.static_input_indices), "the cache is not marked as static"
+    return boxed_nop(graph, inputs)
 real = torch.compile
 def traced(function, mode=None, **options):
     def count(graph, inputs):
         print("COMPILED", "decoding" if mode else "head" if function.__name__ == "finish" else "layer", flush=True)
-        return aot_eager(graph, inputs)
+        return (aot_autograd(fw_compiler=replayable) if mode else aot_eager)(graph, inputs)
     return real(function, backend=count, fullgraph=True, **options)
 torch.compile = traced
 """
