@@ -20,7 +20,7 @@ case $PRESET in
 esac
 source "$(dirname "$0")/common.sh"
 
-once data "$OUT/data" python -m benchmark.gsm8k_data $PROBLEMS --out "$OUT/data" ${DATA:+--data "$DATA"}
+TASK=$PROBLEMS prepare
 SHARED=(--model_name_or_path "$MODEL" --dataset_name "$OUT/data" --dataset_eval_split validation
   --max_eval_samples "$EVAL_ROWS" --reward_fn benchmark/gsm8k_rewards.py:accuracy,form --reward_weights 1 0.2
   $(batch $BATCH 1) --total_episodes "$EPISODES" --num_ppo_epochs 1 --kl_coef 0 --cliprange 0.2

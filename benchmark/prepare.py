@@ -4,15 +4,17 @@
 
 writes OUT/sft/{train,validation}.jsonl (prompt, completion: for sft.py, the online scripts and evaluation) and
 OUT/preferences/{train,validation}.jsonl (prompt, chosen, rejected: for reward_model.py and dpo.py).
+gsm8k (Cobbe et al. 2021) and generated sums have prompts and answers only, in OUT/{train,validation}.jsonl.
 """
 
 import bisect
 import functools
+import itertools
 import json
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,6 +33,7 @@ TLDR_POSTS = "vwxyzjn/summarize_from_feedback_tldr_3_filtered"
 TLDR_COMPARISONS = "vwxyzjn/summarize_from_feedback_oai_preprocessing_1706381144"
 HH = "Anthropic/hh-rlhf"
 ULTRAFEEDBACK = "HuggingFaceH4/ultrafeedback_binarized"
+GSM8K = "openai/gsm8k"
 LOOK_AHEAD = 32  # characters
 ASSISTANT = "\n\nAssistant:"
 SPLIT_NAMES = {"train": ("train_prefs", "train"), "validation": ("test_prefs", "validation", "test")}
@@ -38,7 +41,7 @@ SPLIT_NAMES = {"train": ("train_prefs", "train"), "validation": ("test_prefs", "
 
 @dataclass
 class Args:
-    task: tyro.conf.Positional[Literal["tldr", "hh", "ultrafeedback"]]  # which dataset
+    task: tyro.conf.Positional[Literal["tldr", "hh", "ultrafeedback", "gsm8k", "sums"]]  # which dataset
     out: Path  # the folder to write
     data: str | None = None
     """a folder of train and validation (or test) files to read instead of the hub; for tldr, it holds one such
@@ -148,6 +151,35 @@ def chat_demonstration(row: Row) -> Row:
     return {"prompt": pair["prompt"], "completion": pair["chosen"]}
 
 
+def word_problem(row: Row) -> Row:
+    request = f"{row['question']}\n\nThink step by step. End with #### and the answer, as a number alone."
+    answer = row["answer"].rpartition("####")[2].strip().replace(",", "")
+    return {"prompt": [{"role": "user", "content": request}], "answer": answer, "marker": "####"}
+
+
+def sum_problem(a: int, b: int) -> Row:
+    """The assistant's turn is begun for it, or a small model would explain for longer than a CPU can afford."""
+    turns = {"system": "Answer with a number.", "user": f"What is {a} + {b}?", "assistant": f"{a} + {b} ="}
+    prompt = [{"role": role, "content": content} for role, content in turns.items()]
+    return {"prompt": prompt, "answer": str(a + b), "marker": "="}
+
+
+def sums() -> dict[str, list[Row]]:
+    """Two-digit numbers. No held-out pair is trained on, in either order."""
+    rng = random.Random(1)
+    pairs = list(itertools.combinations(range(10, 100), 2))
+    rows = [sum_problem(*rng.sample(pair, 2)) for pair in rng.sample(pairs, len(pairs))]
+    return {"validation": rows[:1000], "train": rows[1000:]}
+
+
+# A task's hub id, and the converter for each folder that it writes.
+TASKS: dict[str, tuple[str, dict[str, Converter]]] = {
+    "hh": (HH, {"sft": hh_demonstration, "preferences": hh_comparison}),
+    "ultrafeedback": (ULTRAFEEDBACK, {"sft": chat_demonstration, "preferences": chat_comparison}),
+    "gsm8k": (GSM8K, {".": word_problem}),
+}
+
+
 def prompt_key(row: Row) -> str:
     return json.dumps(row["prompt"])
 
@@ -156,7 +188,8 @@ def convert(dataset: datasets.Dataset, converter: Converter, source: str, limit:
     """Up to `limit` rows in a fixed random order, so that the first n of a file are a fair sample too."""
     rows: list[Row] = []
     order, left_out = list(range(len(dataset))), 0
-    random.Random(0).shuffle(order)
+    if converter is not word_problem:  # GSM8K comes shuffled
+        random.Random(0).shuffle(order)
     for index in order:
         try:
             row = converter(dataset[index])
@@ -175,7 +208,7 @@ def convert(dataset: datasets.Dataset, converter: Converter, source: str, limit:
 
 def read_splits(source: str, converter: Converter, limits: dict[str, int | None]) -> dict[str, list[Row]]:
     try:
-        dataset = datasets.load_dataset(source)
+        dataset = datasets.load_dataset(source, "main" if source == GSM8K else None)
     except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:
         sys.exit(f"error: cannot read {source} (--data takes a local copy): {error.__cause__ or error}")
     names = {split: name for split, choices in SPLIT_NAMES.items() for name in reversed(choices) if name in dataset}
@@ -195,27 +228,34 @@ def read_splits(source: str, converter: Converter, limits: dict[str, int | None]
     }
 
 
+def folders(args: Args, limits: dict[str, int | None]) -> Iterator[tuple[Path, str, dict[str, list[Row]]]]:
+    """Each folder of a task, with its source and its splits."""
+    if args.task == "sums":
+        yield args.out, "sums", {split: rows[: limits[split]] for split, rows in sums().items()}
+        return
+    if args.task == "tldr":
+        parts = list(zip(("sft", "preferences"), tldr_sources(args.data), tldr_converters(args), strict=True))
+    else:
+        hub_id, converters = TASKS[args.task]
+        parts = [(name, args.data or hub_id, converter) for name, converter in converters.items()]
+    for name, source, converter in parts:
+        yield args.out / name, source, read_splits(source, converter, limits)
+
+
 def main(args: Args) -> None:
     limits = {"train": args.max_train_rows, "validation": args.max_validation_rows}
     if any(limit is not None and limit < 1 for limit in limits.values()):
         sys.exit("error: --max_train_rows and --max_validation_rows must be at least 1")
     if args.data and not Path(args.data).is_dir():
         sys.exit(f"error: --data {args.data} is not a folder")
-    if args.task == "tldr":
-        sources, converters = tldr_sources(args.data), tldr_converters(args)
-    elif args.task == "hh":
-        sources, converters = [args.data or HH] * 2, (hh_demonstration, hh_comparison)
-    else:
-        sources, converters = [args.data or ULTRAFEEDBACK] * 2, (chat_demonstration, chat_comparison)
-
     datasets.disable_progress_bars()
-    for name, source, converter in zip(("sft", "preferences"), sources, converters, strict=True):
-        for split, rows in read_splits(source, converter, limits).items():
-            if (args.task, name) == ("hh", "sft"):  # one answer per prompt, as in the DPO authors' code
+    for folder, source, splits in folders(args, limits):
+        for split, rows in splits.items():
+            if (args.task, folder.name) == ("hh", "sft"):  # one answer per prompt, as in the DPO authors' code
                 rows = list({prompt_key(row): row for row in rows}.values())
             if not rows:
                 sys.exit(f"error: {source} has no usable {split} rows")
-            write_rows(path := args.out / name / f"{split}.jsonl", rows)
+            write_rows(path := folder / f"{split}.jsonl", rows)
             print(f"{path}: {len(rows)} rows")
 
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT
 from tiny import write_rows
 
-from benchmark import gsm8k_data, gsm8k_rewards
+from benchmark import gsm8k_rewards, prepare
 from benchmark.files import read_rows
 
 
@@ -32,7 +32,7 @@ def test_accuracy_and_form_are_apart(opening, text, marker, accuracy, form):
 
 
 def test_held_out_sums_are_not_trained_on_in_either_order():
-    splits = gsm8k_data.sums()
+    splits = prepare.sums()
     train, held_out = (
         {frozenset(row["prompt"][2]["content"].split()) for row in splits[s]} for s in ("train", "validation")
     )
@@ -40,12 +40,14 @@ def test_held_out_sums_are_not_trained_on_in_either_order():
     assert all(sum(map(int, row["prompt"][2]["content"].split()[::2])) == int(row["answer"]) for row in splits["train"])
 
 
-def test_gsm8ks_layout(tmp_path):
+def test_gsm8k_keeps_its_order_so_that_a_run_resumes_on_data_prepared_again(tmp_path):
     for split in ("train", "test"):
-        write_rows(tmp_path / f"{split}.jsonl", [{"question": f"{split}?", "answer": "600 * 2 = 1200\n#### 1,200"}])
-    gsm8k_data.main(gsm8k_data.Args("gsm8k", tmp_path / "out", str(tmp_path)))
-    [row] = read_rows(tmp_path / "out/validation.jsonl")
-    assert row["answer"] == "1200" and row["prompt"][0]["content"].startswith("test?")
+        rows = [{"question": f"{split}?", "answer": f"600 * 2 = 1200\n#### 1,20{i}"} for i in range(6)]
+        write_rows(tmp_path / f"{split}.jsonl", rows)
+    prepare.main(prepare.Args("gsm8k", tmp_path / "out", str(tmp_path), max_validation_rows=4))
+    rows = read_rows(tmp_path / "out/validation.jsonl")
+    assert [row["answer"] for row in rows] == ["1200", "1201", "1202", "1203"]
+    assert rows[0]["prompt"][0]["content"].startswith("test?")
 
 
 @pytest.mark.slow
