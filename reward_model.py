@@ -105,7 +105,7 @@ class Args:
     # Memory and speed
     bf16: bool = False  # mixed precision in bfloat16, the usual choice on a GPU
     fp16: bool = False  # mixed precision in float16, for older GPUs
-    torch_compile: bool = False  # fuse the MLPs' kernels with torch.compile, except under ZeRO-3
+    torch_compile: bool = False  # fuse kernels with torch.compile, which takes a minute or so at the start
     gradient_checkpointing: bool = False  # recompute each layer in the backward pass
     lora_r: int = 0  # rank of LoRA adapters; 0 trains all weights
     lora_alpha: int = 32  # adapters are scaled by lora_alpha / lora_r
