@@ -717,7 +717,8 @@ class Sampler:
     def __init__(self, args: Args, encoder: "Encoder", policy: Any) -> None:
         self.args, self.encoder, self.model, self.gpu = args, encoder, policy.model, torch.cuda.is_available()
         self.forward = partial(self.model, use_cache=True, logits_to_keep=1)
-        self.fixed = args.torch_compile and only_attention(self.model)  # shapes, so that a GPU can replay one graph
+        dense = "Experts" not in str(self.model)  # routing reads from the device, which a CUDA graph may not
+        self.fixed = args.torch_compile and only_attention(self.model) and dense  # shapes, for a GPU to replay
         self.step = torch.compile(self.forward, mode="reduce-overhead", disable=not self.fixed)
         if args.use_vllm:
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must live here to take our weights
@@ -789,6 +790,7 @@ class Sampler:
         cache, capacity = DynamicCache(config=self.model.config), ids.shape[1] + spare
         if self.fixed:
             cache = transformers.StaticCache(self.model.config, capacity := math.ceil(capacity / 64) * 64)
+            cache.layers = [transformers.StaticLayer(capacity) for _ in cache.layers]  # a window's has a graph a token
         elif only_attention(self.model):
             cache.layers = [InPlaceLayer(capacity) for _ in cache.layers]
         logits = self.forward(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).relu(), cache=cache).logits

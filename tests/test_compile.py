@@ -1,5 +1,7 @@
 """--torch_compile makes the same run, with no graph break and a bounded number of compilations."""
 
+import re
+
 import pytest
 from architectures import saved
 from helpers import assert_same_run, exhaustive, run, slow
@@ -14,7 +16,11 @@ def replayable(graph, inputs):  # Inductor records no CUDA graph of a step that 
     facts = torch._guards.TracingContext.get().fw_metadata
     written = {i for i, each in enumerate(facts.input_info) if each.mutates_data}
     assert written and written <= set(facts.static_input_indices), "the cache is not marked as static"
-    return boxed_nop(graph, inputs)
+    def step(arguments):  # and it records another graph for each new set of ints
+        print("GRAPH", [each for each in arguments if isinstance(each, int)], flush=True)
+        return boxed_nop(graph, inputs)(arguments)
+    step._boxed_call = True
+    return step
 real = torch.compile
 def traced(function, mode=None, **options):
     def count(graph, inputs):
@@ -32,7 +38,8 @@ def compare(script, folder, flags, engine=None, before=TRACE_ONLY):
 
 
 def counts(result):
-    return {part: result.stdout.count(f"COMPILED {part}") for part in ("head", "layer", "decoding")}
+    found = {part: result.stdout.count(f"COMPILED {part}") for part in ("head", "layer", "decoding")}
+    return found | {"graphs": len(set(re.findall("GRAPH .*", result.stdout)))}
 
 
 @pytest.mark.slow
@@ -40,10 +47,11 @@ def test_real_kernels(world, tmp_path):
     compare("dpo", tmp_path, world.flags("dpo"), before=None)
 
 
-@pytest.mark.parametrize("name", ["gpt_neox", slow("qwen3"), slow("gemma2")])
+@pytest.mark.parametrize("name", ["gpt_neox", slow("qwen3"), slow("gemma2"), slow("qwen3_moe")])
 def test_architectures(name, world, tmp_path):
     flags = world.flags("grpo", model_name_or_path=saved(name, tmp_path / "policy")[1], total_episodes=32)
-    assert all(compare("grpo", tmp_path, flags).values())
+    found = compare("grpo", tmp_path, flags)
+    assert found["head"] and found["layer"] and found["graphs"] in ([0] if "moe" in name else [1, 2, 3])
 
 
 @pytest.mark.parametrize("script", ["sft", "reward_model", exhaustive("rloo"), exhaustive("online_dpo")])

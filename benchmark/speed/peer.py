@@ -35,6 +35,7 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
         "max_steps": job.updates,
         "optim": "adamw_torch_fused",
         "bf16": job.bf16,
+        "tf32": False,  # as in our scripts; compiling would turn it on
         "use_cpu": not torch.cuda.is_available(),
         "train_sampling_strategy": "sequential",  # the rows come sorted by length: the best that grouping can do
         "logging_steps": 1,
