@@ -44,7 +44,9 @@ class Reference(NamedTuple):
     note: str  # where its definitions differ
 
 
-NPLUS, TRL, DPO_AUTHORS = "costa-huang/tldr_summarize", "huggingface/trl", "eric_anthony_mitchell/dpo-demos"
+NPLUS = "costa-huang/tldr_summarize"
+TRL = "huggingface/trl"
+DPO_AUTHORS = "eric_anthony_mitchell/dpo-demos"
 TRL_NAMES = {name: name for name in ("train/objective/scores", "train/objective/kl", "train/objective/rlhf_reward")}
 OWN_REWARD = "Its scores come from its own reward model, so compare shapes, not levels."
 REFERENCES = {

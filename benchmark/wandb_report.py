@@ -1,47 +1,52 @@
 """The standard panels and the results tables as a wandb report."""
 
-from typing import Any
-
 import wandb_workspaces.reports.v2 as wr
+from wandb_workspaces.reports.v2.interface import BlockTypes, PanelTypes
 
-from benchmark.experiments import title
-from benchmark.plots import PANELS
-from benchmark.published import REFERENCES
-from benchmark.runs import Run, by_experiment
+from .experiments import title
+from .plots import PANELS, Panel
+from .published import REFERENCES
+from .runs import Run, by_experiment
 
 
-def runset(name: str, paths: list[str]) -> Any:
+def runset(name: str, paths: list[str]) -> wr.Runset:
+    """`paths` are the runs' ENTITY/PROJECT/ID."""
     entity, project, _ = paths[0].split("/")
     ids = [path.split("/")[2] for path in paths]
     return wr.Runset(entity=entity, project=project, name=name, filters=f"ID in {ids!r}", groupby=["group"])
 
 
-def line_plot(title: str, x: str, y: str) -> Any:
+def line_plot(title: str, x: str, y: str) -> wr.LinePlot:
     return wr.LinePlot(title=title, x=x, y=[y], groupby_aggfunc="mean", groupby_rangefunc="stddev")
 
 
-def build_report(path: str, runs: list[Run], references: tuple[str, ...], tables: str) -> Any:
+def panel_plot(panel: Panel, split: str) -> wr.LinePlot:
+    if panel.x_metric:
+        x = f"{split}/{panel.x_metric}"
+    elif split == "train" and panel.x_label == "episodes":
+        x = "train/episode"
+    else:
+        x = "step"  # our own: wandb's "Step" also counts evaluations and resumes
+    return line_plot(f"{panel.title} ({split})", x, f"{split}/{panel.metric}")
+
+
+def build_report(path: str, runs: list[Run], references: tuple[str, ...], tables: str) -> wr.Report:
     """`runs` are those of the wandb group at `path`. Each experiment is one run set, averaged over its seeds."""
-    entity, project, *_ = path.split("/")
     groups = by_experiment(runs)
-    blocks: list[Any] = [wr.MarkdownBlock(text=tables)]
+    blocks: list[BlockTypes] = [wr.MarkdownBlock(text=tables)]
     for kind in dict.fromkeys(panel.kind for panel in PANELS):
-        shown = {name: group for name, group in groups.items() if group[0].kind == kind}
-        runsets = [runset(title(name), [run.source for run in group]) for name, group in shown.items()]
-        plots = []
-        for panel in (panel for panel in PANELS if panel.kind == kind):
-            for split in ("train", "eval"):
-                # Our own step: wandb's "Step" also counts evaluations and resumes.
-                x = "train/episode" if (split, panel.x_label) == ("train", "episodes") else "step"
-                x = f"{split}/{panel.x_metric}" if panel.x_metric else x
-                plots.append(line_plot(f"{panel.title} ({split})", x, f"{split}/{panel.metric}"))
+        runsets = []
+        for name, group in groups.items():
+            if group[0].kind == kind:
+                runsets.append(runset(title(name), [run.source for run in group]))
+        panels = [panel for panel in PANELS if panel.kind == kind]
+        plots: list[PanelTypes] = [panel_plot(panel, split) for panel in panels for split in ("train", "eval")]
         if runsets:
             blocks.append(wr.PanelGrid(runsets=runsets, panels=plots))
     for name in references:  # wandb cannot rename another project's metrics, so these get their own panels
         reference = REFERENCES[name]
         plots = [line_plot(ours, reference.x, theirs) for ours, theirs in reference.names.items()]
-        blocks += [
-            wr.H2(text=f"{name} (published)"),
-            wr.PanelGrid(runsets=[runset(name, [reference.path])], panels=plots),
-        ]
-    return wr.Report(entity=entity, project=project, title=path.rpartition("/")[2], blocks=blocks, width="fluid")
+        blocks.append(wr.H2(text=f"{name} (published)"))
+        blocks.append(wr.PanelGrid(runsets=[runset(name, [reference.path])], panels=plots))
+    parts = path.split("/")
+    return wr.Report(entity=parts[0], project=parts[1], title=parts[-1], blocks=blocks, width="fluid")

@@ -45,7 +45,8 @@ def tiny_model(path, seed=0, reward=False, probabilities=None, words=WORDS, **co
 def run_evaluation(folder, *flags, rows=({"prompt": "dog ran", "completion": " cat sat"},), name="sft"):
     write_rows(folder / "rows.jsonl", rows)
     paths = ["--sft_model_path", folder / "sft", "--dataset_name", folder / "rows.jsonl", "--output_dir", folder / "e"]
-    evaluate.main(tyro.cli(evaluate.Args, args=list(map(str, [*paths, "--response_length", 4, *flags]))))
+    words = [str(word) for word in [*paths, "--response_length", 4, *flags]]
+    evaluate.main(tyro.cli(evaluate.Args, args=words))
     return read_rows(folder / "e" / name / "evaluation.json")[0]
 
 
@@ -72,7 +73,8 @@ def serve(answer):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            status, reply = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            status, reply = answer(json.loads(body))
             data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from benchmark_support import ROOT, serve
 from benchmark import plots, report, stats
 from benchmark.experiments import settings_of
 from benchmark.files import write_rows
-from benchmark.runs import from_reference, read_folder
+from benchmark.runs import by_experiment, from_reference, read_folder
 
 
 def ppo_run(seed, scores, **flags):
@@ -34,9 +35,32 @@ def save_evaluation(folder, win_rate, **fields):
     write_rows(folder / "evaluation.json", [row | {"win_rate": win_rate, "unreadable": 2} | fields])
 
 
-def run(folder, *flags):
-    report.main(tyro.cli(report.Args, args=[str(folder), "--out", str(folder / "report"), *flags]))
+def run(folder, *flags, sources=(".",)):
+    paths = [str(folder / source) for source in sources]
+    report.main(tyro.cli(report.Args, args=[*paths, "--out", str(folder / "report"), *flags]))
     return (folder / "report/results.md").read_text()
+
+
+def table_rows(text):
+    """The cells of every table, without its titles."""
+    rows = []
+    for block in text.split("\n\n"):
+        if block.startswith("|"):
+            for line in block.splitlines()[2:]:
+                rows.append([cell.strip() for cell in line.strip("|").split("|")])
+    return rows
+
+
+def distances(text):
+    return table_rows(text.partition("## How far apart they end")[2])
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that the report saves for --metrics."""
+    saved = []
+    monkeypatch.setattr(plots, "save_metric", lambda figure, metric, out: saved.append(figure))
+    return saved
 
 
 @pytest.fixture
@@ -92,7 +116,7 @@ def test_tldr_and_hh_stay_apart_though_both_folders_are_called_sft(tmp_path):
         save_run(tmp_path / str(seed), config, history)
         save_evaluation(tmp_path / str(seed), [score / 10, 0, 1], training=settings_of(config))
     rows = re.findall(r"^\| (PPO.*?) \| (\d) \|", run(tmp_path), re.MULTILINE)
-    assert rows == [("PPO (dataset_name tldr-1b)", "2"), ("PPO (dataset_name hh-1b)", "1")] * 2
+    assert rows == [("PPO (dataset_name hh-1b)", "1"), ("PPO (dataset_name tldr-1b)", "2")] * 2
 
 
 @pytest.mark.parametrize(
@@ -100,7 +124,7 @@ def test_tldr_and_hh_stay_apart_though_both_folders_are_called_sft(tmp_path):
     [
         (2, {"dataset_name": "copy/rows.jsonl", "world_size": 8}, ["PPO"]),
         (2, {"dataset_name_fingerprint": "b"}, ["dataset_name_fingerprint a", "dataset_name_fingerprint b"]),
-        (2, {"dataset_name_fingerprint": "b", "max_length": 5}, ["max_length 9", "max_length 5"]),
+        (2, {"dataset_name_fingerprint": "b", "max_length": 5}, ["max_length 5", "max_length 9"]),
         (2, {"model_name_or_path": "b/seed-2/sft"}, ["model_name_or_path a", "model_name_or_path b"]),
         (2, {"gradient_penalty": 1}, ["gradient_penalty 0", "gradient_penalty 1"]),  # a user's own flag
         (1, {"world_size": 8}, ["world_size 1", "world_size 8"]),
@@ -133,8 +157,11 @@ def test_final_values_by_hand(experiment):
 
 @pytest.mark.parametrize(
     ("x", "interval", "xs", "top"),
-    [("step", "ci95", [1, 2], 4 + 2 * 12.7062), ("examples", "sd", [8, 16], 4 + 8**0.5)]
-    + [("train/seconds", "sd", [30, 30], 4 + 8**0.5)],
+    [
+        ("step", "ci95", [1, 2], 4 + 2 * 12.7062),
+        ("examples", "sd", [8, 16], 4 + 8**0.5),
+        ("train/seconds", "sd", [30, 30], 4 + 8**0.5),
+    ],
 )
 def test_a_figure_has_the_mean_and_its_band(experiment, x, interval, xs, top):
     (axes,) = plots.draw_metric({"ppo": read_folder(experiment)}, "train/objective/scores", x, interval).axes
@@ -174,7 +201,8 @@ def test_checkpoints_samples_and_each_seeds_figures(tmp_path):
     text = (tmp_path / "report/samples.md").read_text(encoding="utf-8")
     assert "> a # b\n" in text and r"| PPO | \<img src=x\> \| \*b\* !\[c\](d) *(cut off)* |" in text
     means = [axes.lines[-1].get_xydata().tolist() for axes in plots.draw_checkpoints({"ppo": curves}).axes]
-    assert means == [[[0, 0], [15, 6]], [[0, 1], [15, 2.5]]] and (tmp_path / "report/checkpoints.png").exists()
+    assert means == [[[0, 0], [15, 6]], [[0, 1], [15, 2.5]]]
+    assert (tmp_path / "report/checkpoints.png").exists()
 
 
 def test_a_frontier_joins_an_algorithms_models_in_the_order_of_their_kl():
@@ -195,6 +223,7 @@ def test_a_frontier_joins_an_algorithms_models_in_the_order_of_their_kl():
         (["--metrics", "score"], "logged score, only eval/objective/scores, train/"),
         (["--metrics", "objective/scores", "--x", "time"], "--x: .* logged time"),
         (["--metrics", "objective/kl", "--published", "tldr-1b"], "drop --metrics"),
+        (["--labels", "one", "two"], "--labels takes one name for each source"),
     ],
 )
 def test_bad_input_is_named(experiment, flags, message):
@@ -213,7 +242,9 @@ def test_an_empty_folder_and_a_damaged_run_are_named(experiment):
 
 def test_wandb_runs_references_and_report_through_the_real_client(tmp_path):
     """The server is ours: it answers the client's GraphQL queries from two made-up runs and a made-up reference."""
-    runs, saved = {"one": ppo_run(1, [1.0, 2.0]), "two": ppo_run(2, [3.0, 6.0])}, []
+    runs = {"one": ppo_run(1, [1.0, 2.0]), "two": ppo_run(2, [3.0, 6.0])}
+    saved = []
+    save_run(tmp_path / "rerun", *ppo_run(3, [2.0, 4.5]))
     reference = [{"_step": 0, "global_step": 16, "train/sft/loss": 2.5}]
 
     def node(name):
@@ -221,7 +252,8 @@ def test_wandb_runs_references_and_report_through_the_real_client(tmp_path):
         return {"id": name, "name": name, "state": "finished", "config": json.dumps(config), "sweepName": None}
 
     def answer(body):
-        query, variables = body["query"], body.get("variables") or {}
+        query = body["query"]
+        variables = body.get("variables") or {}
         project = {"id": "p", "internalId": "p", "runCount": 2}
         last_page = {"__typename": "PageInfo", "hasNextPage": False, "endCursor": None}
         data = {"project": project, "viewer": {"id": "u", "entity": "me", "username": "me"}}
@@ -248,15 +280,23 @@ def test_wandb_runs_references_and_report_through_the_real_client(tmp_path):
         env = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
         env |= {"WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40, "WANDB_ERROR_REPORTING": "false"}
         env |= {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CONFIG_DIR", "CACHE_DIR")}
-        command = [sys.executable, "-m", "benchmark.report", "--out", tmp_path]
-        result, whole_project = (
-            subprocess.run(command + words, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300, check=False)
-            for words in (flags, ["wandb:me/rlhf", "--metrics", "eval/objective/scores"])
-        )
-    assert result.returncode == 0, result.stderr
-    assert "4 [-21.41, 29.41]" in whole_project.stdout, whole_project.stderr
-    assert "4.000 ± 2.828" in result.stdout and "nplus-sft: Its loss includes the prompt" in result.stdout
-    assert "nplus-sft has no validation/sft/loss" in result.stdout
+
+        def printed(*words):
+            command = [sys.executable, "-m", "benchmark.report", *words, "--out", tmp_path / "report"]
+            result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+            assert result.returncode == 0, result.stderr
+            return result.stdout
+
+        text = printed(*flags)
+        whole_project = printed("wandb:me/rlhf", tmp_path / "rerun", "--metrics", "eval/objective/scores")
+        one_run = printed("wandb:me/rlhf/two", tmp_path / "rerun", "--metrics", "eval/objective/scores")
+    assert "4 [-21.41, 29.41]" in whole_project  # the folder's seed is not averaged with them
+    assert distances(whole_project) == [["eval/objective/scores", "2", "4 ± 2.8", "4.5", "+0.5"]]
+    assert distances(one_run) == [["eval/objective/scores", "2", "6", "4.5", "-1.5"]]
+    assert "They differ in seed (2 → 3)." in one_run
+    assert "4.000 ± 2.828" in text
+    assert "nplus-sft: Its loss includes the prompt" in text
+    assert "nplus-sft has no validation/sft/loss" in text
     ours, theirs = (block["metadata"] for block in saved[0]["blocks"] if block["type"] == "panel-grid")
     assert [grid["runSets"][0]["filters"]["filters"][0]["value"] for grid in (ours, theirs)] == [
         ["one", "two"],
@@ -307,3 +347,112 @@ def test_a_reference_is_drawn_on_our_axes():
     (axes,) = plots.draw_curves([run]).axes
     assert axes.lines[0].get_xydata().tolist() == [[128, 2.5], [256, 2.0]]  # 16 micro-batches are one update of 128
     assert axes.lines[0].get_label() == "nplus-sft (published)"
+
+
+def test_bookkeeping_does_not_split_seeds(tmp_path):
+    for seed in (1, 2):
+        own = str(seed)
+        records = {"device": own, "commits": {"org/model": own}, "functions": {"rewards.py": own}}
+        records |= {"eval_dataset_name_fingerprint": own, "data_sha256": own, "eval_data_sha256": own}
+        if seed == 1:  # an older script's
+            records |= {"micro_batch_size": 4, "local_mini_batch_size": 4, "columns": ["answer"], "longest": 9}
+        save_run(tmp_path / own, *ppo_run(seed, [2.0 * seed], **records))
+    rows = table_rows(run(tmp_path, "--metrics", "eval/objective/scores", "--interval", "sd"))
+    assert rows == [["eval/objective/scores", "PPO", "2", "1", "0", "3 ± 1.4"]]
+
+
+def test_numbers_are_sorted_as_numbers(tmp_path):
+    for value in (10, 9, 0.5, 0.25, 5e-05, -1, -2):
+        config, history = ppo_run(1, [1.0], bonus=value)
+        save_run(tmp_path / f"bonus-{value}", config, history)
+        save_evaluation(tmp_path / f"bonus-{value}", [0.5, 0, 1], training=settings_of(config))
+    expected = [f"PPO (bonus {value})" for value in ("-2", "-1", "5e-05", "0.25", "0.5", "9", "10")]
+    assert [row[0] for row in table_rows(run(tmp_path))] == expected * 2
+
+
+def test_a_shares_interval_stays_within_0_and_1(tmp_path, figures):
+    for seed, value in (1, 0.5), (2, 1.0):
+        config, _ = ppo_run(seed, [0.0])
+        names = ["eval/pass@4", "train/val/contain_eos_token", "train/loss"]
+        save_run(tmp_path / str(seed), config, [{"step": 1} | dict.fromkeys(names, value)])
+    rows = table_rows(run(tmp_path, "--metrics", *names))
+    assert [row[-1] for row in rows] == ["0.75 [0, 1]", "0.75 [0, 1]", "0.75 [-2.427, 3.927]"]  # ± 12.706 × 0.25
+    edges = figures[0].axes[0].collections[0].get_paths()[0].vertices[:, 1]
+    assert (edges.min(), edges.max()) == (0, 1)
+    panels = {axes.get_title(): axes for axes in plots.draw_curves(read_folder(tmp_path)).axes}
+    edges = panels["EOS rate"].collections[0].get_paths()[0].vertices[:, 1]
+    assert (edges.min(), edges.max()) == pytest.approx((0.75 - 0.125**0.5, 1))
+
+
+def test_the_legend_is_whole_and_off_the_curves(tmp_path):
+    for number in range(12):
+        save_run(tmp_path / str(number), *ppo_run(1, [1.0, number], a_flag_with_a_long_name=number))
+    runs = read_folder(tmp_path)
+    one_metric = plots.draw_metric(by_experiment(runs), "train/objective/scores", "step", "ci95")
+    for figure in (one_metric, plots.draw_curves(runs)):
+        figure.draw_without_rendering()
+        [legend] = figure.legends
+        box = legend.get_window_extent()
+        assert len(legend.get_texts()) == 12
+        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max)
+        for axes in figure.axes:
+            assert axes.get_legend() is None
+            assert not box.overlaps(axes.get_tightbbox())
+            assert axes.bbox.height > 2 * figure.dpi
+
+
+def test_sources_are_averaged_as_seeds_unless_labels_part_them(experiment):
+    save_run(experiment / "c", *ppo_run(3, [0.0, 1.0]))
+    flags = ["--metrics", "eval/objective/scores", "--interval", "sd"]
+    [row] = table_rows(run(experiment, *flags, sources="abc"))
+    assert (row[1], row[2], row[-1]) == ("PPO", "3", "3 ± 2.6")
+    text = run(experiment, *flags, "--labels", "theirs", "theirs", "mine", sources="abc")
+    theirs, mine, distance = table_rows(text)
+    assert (theirs[1], theirs[-1], mine[1], mine[-1]) == ("theirs", "4 ± 2.8", "mine", "1")
+    assert distance == ["eval/objective/scores", "2", "4 ± 2.8", "1", "-3"]
+
+
+def test_a_rerun_is_laid_over_the_old_run(tmp_path, figures):
+    """It has another layout, a pinned revision and its own copy of the reward file, and is the same experiment."""
+    same = {"commits": {"org/model": "abc"}, "reward_fn_sha256": "f" * 64}
+    old = same | {"world_size": 8, "model_revision": None, "reward_fn": "mine/rewards.py:f"}
+    new = same | {"world_size": 1, "model_revision": "abc", "reward_fn": "again/rewards.py:f"}
+    save_run(tmp_path / "old", *ppo_run(1, [1.0, 2.0], **old))
+    save_run(tmp_path / "new", *ppo_run(1, [1.0, 2.25], **new))
+    text = run(tmp_path, "--metrics", "train/objective/scores", sources=["old", "new"])
+    assert distances(text) == [["train/objective/scores", "2", "2", "2.25", "+0.25"]]
+    assert "They have the same settings and seeds." in text
+    lines = [(line.get_linestyle(), line.get_ydata().tolist()) for line in figures[0].axes[0].lines]
+    assert lines == [("-", [1, 2]), ("--", [1, 2.25])]
+
+
+def test_a_recipes_rerun_is_compared_experiment_by_experiment(tmp_path):
+    for source, gain in ("old", 0.0), ("new", 0.5):
+        for kl_coef in (1, 2):
+            folder = tmp_path / source / str(kl_coef)
+            config, history = ppo_run(1, [10 * kl_coef + gain * kl_coef], kl_coef=kl_coef)
+            save_run(folder, config, history)
+            save_evaluation(folder, [0.25 + gain, 0, 1], training=settings_of(config))
+    text = run(tmp_path, "--labels", "old", "new", sources=["old", "new"])
+    ends = [row[2:] for row in distances(text) if row[0] == "eval/objective/scores"]
+    assert ends == [["10", "10.5", "+0.5"], ["20", "21", "+1"]]
+    assert "| old: PPO (kl_coef 1) | 1 | 25.0 [" in text
+    assert "| new: PPO (kl_coef 1) | 1 | 75.0 [" in text
+
+
+def test_a_shorter_rerun_is_compared_where_it_ends_and_its_changes_are_named(tmp_path):
+    save_run(tmp_path / "old", *ppo_run(1, [1.0, 2.0]))
+    save_run(tmp_path / "new", *ppo_run(1, [1.5], total_episodes=8))
+    text = run(tmp_path, "--metrics", "train/objective/scores", "--labels", "old", "new", sources=["old", "new"])
+    assert distances(text) == [["train/objective/scores", "1", "1", "1.5", "+0.5"]]
+    assert "They differ in total_episodes (16 → 8)." in text
+
+
+def test_the_installed_report_works_outside_the_checkout(experiment):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", experiment], cwd=ROOT, check=True)
+    [wheel] = experiment.glob("*.whl")
+    shutil.unpack_archive(wheel, experiment / "site", "zip")
+    command = [sys.executable, "-m", "onefile_rlhf.benchmark.report", "a", "b", "--out", "report"]
+    subprocess.run(command, cwd=experiment, env=os.environ | {"PYTHONPATH": str(experiment / "site")}, check=True)
+    assert "4.000 ± 2.828" in (experiment / "report/results.md").read_text()
+    assert (experiment / "site/onefile_rlhf/benchmark/wandb_report.py").exists()

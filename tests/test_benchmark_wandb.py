@@ -9,15 +9,19 @@ from wandb.proto.wandb_internal_pb2 import Record
 from benchmark.files import read_rows, write_rows
 from benchmark.runs import from_history, read_folder
 
-FILE_HEADER = CHUNK_HEADER = 7
+FILE_HEADER = 7
+CHUNK_HEADER = 7
 BLOCK = 32768
 
 
 def records(path):
     """An offline run is a LevelDB log: a record is split into chunks, and no chunk crosses a block's end."""
-    data, position, record = path.read_bytes(), FILE_HEADER, b""
+    data = path.read_bytes()
+    position = FILE_HEADER
+    record = b""
     while position < len(data):
-        if (room := BLOCK - position % BLOCK) < CHUNK_HEADER:
+        room = BLOCK - position % BLOCK
+        if room < CHUNK_HEADER:
             position += room
             continue
         length, kind = struct.unpack_from("<4xHB", data, position)
@@ -42,7 +46,8 @@ def by_step(rows):
 def test_an_offline_run_holds_the_config_the_metrics_and_the_samples(tmp_path):
     tiny_model(tmp_path / "policy")
     tiny_model(tmp_path / "reward", reward=True, pad_token_id=1)
-    write_rows(prompts := tmp_path / "prompts.jsonl", [{"prompt": text} for text in ("cat sat", "dog ran far")])
+    prompts = tmp_path / "prompts.jsonl"
+    write_rows(prompts, [{"prompt": text} for text in ("cat sat", "dog ran far")])
     flags = dict(model_name_or_path=tmp_path / "policy", reward_model_path=tmp_path / "reward", report_to="wandb")
     flags |= dict(dataset_name=prompts, eval_dataset_name=prompts, seed=5, response_length=4, eval_steps=2)
     flags |= dict(per_device_train_batch_size=2, gradient_accumulation_steps=1, total_episodes=6)
@@ -50,7 +55,8 @@ def test_an_offline_run_holds_the_config_the_metrics_and_the_samples(tmp_path):
     run("ppo", tmp_path / "run", flags, env=folders)
 
     (log,) = tmp_path.rglob("offline-run-*/run-*.wandb")
-    config, history = {}, []
+    config = {}
+    history = []
     for record in records(log):
         config |= values([*record.run.config.update, *record.config.update])
         if record.HasField("history"):
@@ -61,11 +67,13 @@ def test_an_offline_run_holds_the_config_the_metrics_and_the_samples(tmp_path):
     assert {key: config.get(key) for key in saved} | {"finished": True} == saved
 
     metrics = by_step(read_rows(tmp_path / "run/metrics.jsonl"))
-    assert list(metrics) == [0, 1, 2, 3] and by_step(history) == metrics
+    assert list(metrics) == [0, 1, 2, 3]
+    assert by_step(history) == metrics
     assert from_history(config, history, "wandb").curves == read_folder(tmp_path / "run")[0].curves
 
     paths = [value for row in history for key, value in row.items() if key.endswith("samples.path")]
     tables = [json.loads((log.parent / "files" / path).read_text()) for path in paths]
     logged = [dict(zip(table["columns"], row, strict=True)) for table in tables for row in table["data"]]
     samples = read_rows(tmp_path / "run/samples.jsonl")
-    assert [sample.pop("step") for sample in samples] == [0, 0, 2, 2, 3, 3] and logged == samples
+    assert [sample.pop("step") for sample in samples] == [0, 0, 2, 2, 3, 3]
+    assert logged == samples
