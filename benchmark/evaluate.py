@@ -17,19 +17,19 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import fsspec
 import tyro
 
-from benchmark import stats
-from benchmark.experiments import settings_of
-from benchmark.files import Row, read_rows, write_rows
-from benchmark.judge import Judge
-from benchmark.judge_fn import ScoreFunction
-from benchmark.metrics import EosRule, Verdicts, by_score, rule_of, text_metrics, win_rates, wins_over_sft
-from benchmark.models import Policy, RewardModel, encode_prompt, version
-from benchmark.sampling import sample
+from . import stats
+from .experiments import settings_of
+from .files import Row, read_rows, write_rows
+from .judge import Judge
+from .judge_fn import ScoreFunction
+from .metrics import EosRule, Verdicts, by_score, rule_of, text_metrics, win_rates, wins_over_sft
+from .models import Policy, RewardModel, encode_prompt, version
+from .sampling import sample
 
 POSITIVE = ["max_samples", "max_prompt_length", "response_length", "kl_temperature", "batch_size", "judge_concurrency"]
 SAMPLING = ["max_prompt_length", "response_length", "temperature", "kl_temperature", "batch_size", "dtype", "seed"]
@@ -87,35 +87,46 @@ def check(args: Args) -> None:
     for name in ("temperature", "curve_samples"):
         if getattr(args, name) < 0:
             sys.exit(f"error: --{name} must not be negative")
-    if len(judges := [name for name in JUDGES if getattr(args, name)]) > 1:
+    judges = [name for name in JUDGES if getattr(args, name)]
+    if len(judges) > 1:
         sys.exit(f"error: --{judges[0]} and --{judges[1]} name two judges; give one")
-    if None not in (args.missing_eos_score, args.missing_eos_penalty):
+    if args.missing_eos_score is not None and args.missing_eos_penalty is not None:
         sys.exit("error: give one --missing_eos flag, not both")
     if args.judge_base_url and not args.judge_model:
         sys.exit("error: --judge_base_url needs --judge_model")
-    for flag, taken in {"checkpoints": ["sft"], "baselines": ["sft", *args.checkpoints], "metric_fns": []}.items():
-        for name in getattr(args, flag):
-            if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
-                sys.exit(f"error: --{flag} takes pairs that begin with a name, and {name!r} cannot be a name")
+    check_names("--checkpoints", args.checkpoints, taken=["sft"])
+    check_names("--baselines", args.baselines, taken=["sft", *args.checkpoints])
+    check_names("--metric_fns", args.metric_fns, taken=[])
 
 
-def text_of(value: Any) -> str | None:
+def check_names(flag: str, pairs: dict[str, str], taken: list[str]) -> None:
+    for name in pairs:
+        if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
+            sys.exit(f"error: {flag} takes pairs that begin with a name, and {name!r} cannot be a name")
+
+
+def text_of(value: object) -> str | None:
     """A column's text, which in a chat is that of the last message."""
     if value and isinstance(value, list) and isinstance(value[-1], dict):
         value = value[-1].get("content")
     return value if isinstance(value, str) else None
 
 
+def read_json(path: Path, limit: int) -> list[object]:
+    """The first rows of a file of JSON lines or of one JSON array."""
+    with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig") as file:
+        nonblank = (line for line in file if line.strip())
+        lines = list(itertools.islice(nonblank, limit))
+        if lines and lines[0].lstrip().startswith("["):
+            lines += nonblank  # the rest of the file
+            return json.loads("".join(lines))[:limit]
+    return [json.loads(line) for line in lines]
+
+
 def read_records(args: Args) -> list[Row]:
-    """The first rows of a file of JSON lines or of one JSON array, with the columns named as the scripts name them."""
+    """The rows to evaluate, with the columns named as the scripts name them."""
     try:
-        with fsspec.open(args.dataset_name, "rt", compression="infer", encoding="utf-8-sig") as file:
-            lines = (line for line in file if line.strip())
-            first = list(itertools.islice(lines, 1))
-            if first and first[0].lstrip().startswith("["):
-                rows = json.loads("".join([*first, *lines]))[: args.max_samples]
-            else:
-                rows = [json.loads(line) for line in (*first, *itertools.islice(lines, args.max_samples - 1))]
+        rows = read_json(args.dataset_name, args.max_samples)
     except (OSError, ValueError, EOFError) as error:
         sys.exit(f"error: cannot read --dataset_name {args.dataset_name} as JSON lines: {error}")
     if not rows:
@@ -145,11 +156,14 @@ def read_examples(args: Args) -> list[Row]:
 
 def training_of(path: str) -> Row:
     """What the scripts recorded of the run that made a model, a checkpoint or an adapter, if they did."""
-    folder = Path(path).parent if Path(path).name == "adapter" else Path(path)
-    return json.loads((folder / "args.json").read_text()) if (folder / "args.json").exists() else {}
+    folder = Path(path)
+    if folder.name == "adapter":
+        folder = folder.parent
+    record = folder / "args.json"
+    return json.loads(record.read_text()) if record.exists() else {}
 
 
-def cached(path: Path, inputs: list[Any], compute: Callable[[], list[Row]]) -> list[Row]:
+def cached(path: Path, inputs: list[object], compute: Callable[[], list[Row]]) -> list[Row]:
     """The rows that `compute` last gave for the same inputs."""
     digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     if not path.exists() or read_rows(path)[0]["inputs"] != digest:
@@ -157,27 +171,40 @@ def cached(path: Path, inputs: list[Any], compute: Callable[[], list[Row]]) -> l
     return read_rows(path)
 
 
+def share_vocabulary(policy: Policy, sft: Policy) -> bool:
+    """One of them may have named some of the other's unused ids."""
+    if policy.model.config.vocab_size != sft.model.config.vocab_size:
+        return False
+    ours = policy.tokenizer.get_vocab().items()
+    theirs = sft.tokenizer.get_vocab().items()
+    return ours <= theirs or theirs <= ours
+
+
 def respond(args: Args, policy: Policy, sft: Policy, examples: list[Row]) -> list[Row]:
-    tokenizer, config = policy.tokenizer, policy.model.config
-    if config.vocab_size != sft.model.config.vocab_size or not (
-        (ours := tokenizer.get_vocab().items()) <= (theirs := sft.tokenizer.get_vocab().items()) or theirs <= ours
-    ):
+    tokenizer = policy.tokenizer
+    config = policy.model.config
+    if not share_vocabulary(policy, sft):
         sys.exit(f"error: {config.name_or_path} has another vocabulary than --sft_model_path, so there is no KL")
     prompts = [encode_prompt(tokenizer, example["prompt"], args.max_prompt_length) for example in examples]
-    if max(map(len, prompts)) + args.response_length > getattr(config, "max_position_embeddings", math.inf):
+    longest = max(len(prompt) for prompt in prompts) + args.response_length
+    if longest > getattr(config, "max_position_embeddings", math.inf):
         sys.exit(f"error: --max_prompt_length and --response_length exceed the context of {config.name_or_path}")
 
-    @functools.cache
-    def sampled(temperature: float) -> list[list[int]]:
-        length, stops = args.response_length, policy.stop_ids
-        return sample(policy.model, prompts, 1, length, temperature, stops, args.seed, args.batch_size)
+    def sample_at(temperature: float) -> list[list[int]]:
+        length = args.response_length
+        return sample(policy.model, prompts, 1, length, temperature, policy.stop_ids, args.seed, args.batch_size)
+
+    responses = sample_at(args.temperature)
+    kls = [0.0] * len(prompts)
+    if policy is not sft:
+        for_kl = responses if args.kl_temperature == args.temperature else sample_at(args.kl_temperature)
+        kls = [policy.kl(sft, prompt, ids, args.kl_temperature) for prompt, ids in zip(prompts, for_kl, strict=True)]
 
     rows = []
-    for i, example in enumerate(examples):
-        ids = sampled(args.temperature)[i]
+    for example, ids, kl in zip(examples, responses, kls, strict=True):
         stopped = ids[-1] in policy.stop_ids
-        ids = ids[: len(ids) - stopped]
-        kl = 0.0 if policy is sft else policy.kl(sft, prompts[i], sampled(args.kl_temperature)[i], args.kl_temperature)
+        if stopped:
+            ids = ids[:-1]
         row = example | {"response": tokenizer.decode(ids, skip_special_tokens=True), "length": len(ids)}
         if args.references:
             row["reference_length"] = len(tokenizer.encode(example["reference"], add_special_tokens=False))
@@ -189,9 +216,10 @@ class Evaluator:
     """Loads a model only when a result that needs it is not on disk yet."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.records, self.examples = args, read_records(args), read_examples(args)
-        self.sft = functools.cache(lambda: Policy(args.sft_model_path, args.dtype))
-        self.reward_model = functools.cache(lambda path: RewardModel(path, args.dtype, args.sft_model_path))
+        self.args = args
+        self.records = read_records(args)  # with all their columns
+        self.examples = read_examples(args)  # only the prompt and the reference
+        self.reward_models: dict[str, RewardModel] = {}
         self.judge_fn = ScoreFunction("--judge_fn", args.judge_fn) if args.judge_fn else None
         self.metric_fns = {name: ScoreFunction("--metric_fns", spec) for name, spec in args.metric_fns.items()}
         self.judge = None
@@ -199,21 +227,34 @@ class Evaluator:
             cache = args.output_dir / "verdicts.jsonl"
             self.judge = Judge(args.judge_model, args.judge_base_url, args.judge_task, cache, args.judge_concurrency)
 
+    @functools.cached_property
+    def sft(self) -> Policy:
+        return Policy(self.args.sft_model_path, self.args.dtype)
+
+    def reward_model(self, path: str) -> RewardModel:
+        if path not in self.reward_models:
+            self.reward_models[path] = RewardModel(path, self.args.dtype, self.args.sft_model_path)
+        return self.reward_models[path]
+
     def responses(self, name: str, path: str) -> list[Row]:
-        args = replace(self.args, seed=self.args.seed + SECOND_SEED) if name == SECOND_SAMPLE else self.args
-        is_sft = name in ("sft", SECOND_SAMPLE)
-        return cached(
-            args.output_dir / name / "responses.jsonl",
-            [self.examples, version(path), version(args.sft_model_path), [getattr(args, key) for key in SAMPLING]],
-            lambda: respond(args, self.sft() if is_sft else Policy(path, args.dtype), self.sft(), self.examples),
-        )
+        args = self.args
+        if name == SECOND_SAMPLE:
+            args = replace(args, seed=args.seed + SECOND_SEED)
+
+        def compute() -> list[Row]:
+            policy = self.sft if name in ("sft", SECOND_SAMPLE) else Policy(path, args.dtype)
+            return respond(args, policy, self.sft, self.examples)
+
+        settings = [getattr(args, key) for key in SAMPLING]
+        inputs: list[object] = [self.examples, version(path), version(args.sft_model_path), settings]
+        return cached(args.output_dir / name / "responses.jsonl", inputs, compute)
 
     def baseline(self, name: str, column: str) -> list[Row]:
         """A column's texts as responses. They have stopped, and they have no KL."""
         rows = []
         for record, row in zip(self.records, self.responses("sft", self.args.sft_model_path), strict=True):
             text = text_of(record[column.lower()])
-            length = len(self.sft().tokenizer.encode(text, add_special_tokens=False))
+            length = len(self.sft.tokenizer.encode(text, add_special_tokens=False))
             shared = {key: row[key] for key in ("prompt", "reference", "reference_length") if key in row}
             rows.append(shared | {"response": text, "length": length, "stopped": True})
         write_rows(self.args.output_dir / name / "responses.jsonl", rows)
@@ -225,12 +266,15 @@ class Evaluator:
         return name, self.responses(name, self.args.sft_model_path)
 
     def scores(self, file: str, path: str, rows: list[Row], column: str) -> list[float]:
-        args, texts = self.args, [(row["prompt"], row[column]) for row in rows]
-        scored = cached(
-            args.output_dir / file,
-            [texts, version(path), args.max_prompt_length, args.dtype],
-            lambda: [{"score": self.reward_model(path).score(*text, args.max_prompt_length)} for text in texts],
-        )
+        """The scores that the reward model at `path` gives to a column, kept in `file`."""
+        args = self.args
+        texts = [(row["prompt"], row[column]) for row in rows]
+
+        def compute() -> list[Row]:
+            model = self.reward_model(path)
+            return [{"score": model.score(prompt, text, args.max_prompt_length)} for prompt, text in texts]
+
+        scored = cached(args.output_dir / file, [texts, version(path), args.max_prompt_length, args.dtype], compute)
         if not all(math.isfinite(row["score"]) for row in scored):
             sys.exit(f"error: {path} gave a score that is not finite; try another --dtype")
         return [row["score"] for row in scored]
@@ -239,31 +283,43 @@ class Evaluator:
         """From the judge, if it is one that scores. `prefix` begins the name of the file that keeps them."""
         if self.judge_fn:
             return self.judge_fn(self.records, [row[column] for row in rows])
-        if second := self.args.judge_reward_model_path:
-            return self.scores(f"{prefix}judge_scores.jsonl", second, rows, column)
+        if self.args.judge_reward_model_path:
+            return self.scores(f"{prefix}judge_scores.jsonl", self.args.judge_reward_model_path, rows, column)
         return self.scores(f"{prefix}scores.jsonl", str(self.args.reward_model_path), rows, column)
 
     def eos_rule(self, training: Row) -> EosRule:
         """The flags', else that of the model's own training, else the commonest among the checkpoints'."""
-        if (given := EosRule(self.args.missing_eos_score, self.args.missing_eos_penalty)) != EosRule():
-            return given
-        others = [rule for path in self.args.checkpoints.values() if (rule := rule_of(training_of(path)))]
-        return rule_of(training) or statistics.mode(others or [EosRule()])
+        args = self.args
+        if args.missing_eos_score is not None or args.missing_eos_penalty is not None:
+            return EosRule(args.missing_eos_score, args.missing_eos_penalty)
+        own = rule_of(training)
+        if own is not None:
+            return own
+        rules = [rule_of(training_of(path)) for path in args.checkpoints.values()]
+        known = [rule for rule in rules if rule is not None]
+        return statistics.mode(known) if known else EosRule()
 
     def trained_against_judge(self, training: Row) -> bool:
-        args, functions = self.args, re.split("[:,]", training.get("reward_fn") or "")
-        if args.judge_model or args.judge_fn:
-            return bool(args.judge_fn) and str(args.judge_fn).rpartition(":")[2] in functions
-        judge, reward = args.judge_reward_model_path or args.reward_model_path, training.get("reward_model_path")
-        return bool(judge and reward and Path(judge).resolve() == Path(reward).resolve())
+        args = self.args
+        if args.judge_model:
+            return False
+        if args.judge_fn:
+            judge_name = args.judge_fn.rpartition(":")[2]
+            return judge_name in re.split("[:,]", training.get("reward_fn") or "")
+        judge = args.judge_reward_model_path or args.reward_model_path
+        reward = training.get("reward_model_path")
+        if not judge or not reward:
+            return False
+        return Path(judge).resolve() == Path(reward).resolve()
 
     def reward_metrics(self, reward: str, name: str, rows: list[Row], rule: EosRule) -> Row:
         args = self.args
         scores = self.scores(f"{name}/scores.jsonl", reward, rows, "response")
-        baseline = self.scores("sft/scores.jsonl", reward, self.responses("sft", args.sft_model_path), "response")
+        sft_rows = self.responses("sft", args.sft_model_path)
+        sft_scores = self.scores("sft/scores.jsonl", reward, sft_rows, "response")
         result = {
             "score": stats.mean(scores),
-            "score_gain": stats.mean([a - b for a, b in zip(scores, baseline, strict=True)]),
+            "score_gain": stats.mean([ours - theirs for ours, theirs in zip(scores, sft_scores, strict=True)]),
             "eos_rule": str(rule),
             "score_with_eos_rule": stats.mean(rule.apply(scores, rows)),
         }
@@ -271,63 +327,83 @@ class Evaluator:
             result["reference_score"] = stats.mean(self.scores("reference_scores.jsonl", reward, rows, "reference"))
         return result
 
-    def judge_metrics(self, name: str, rows: list[Row], rule: EosRule) -> Row:
-        args, (other, opponent) = self.args, self.opponent()
-        judge = args.judge_model or args.judge_fn or args.judge_reward_model_path
-        result: Row = {"judge": judge or f"{args.reward_model_path}, the reward model that gives the score"}
+    def asked_judge_metrics(self, judge: Judge, name: str, rows: list[Row]) -> Row:
+        """From a language model, which compares two texts."""
+        opponent_name, opponent = self.opponent()
+        prompts = [row["prompt"] for row in rows]
+        responses = [row["response"] for row in rows]
+        result: Row = {"judge": judge.model}
+        if self.args.references:
+            result |= win_rates(rows, judge.compare(prompts, responses, [row["reference"] for row in rows]))
         over_sft: Verdicts
-        if self.judge:
-            prompts, ours = ([row[key] for row in rows] for key in ("prompt", "response"))
-            if args.references:
-                result |= win_rates(rows, self.judge.compare(prompts, ours, [row["reference"] for row in rows]))
-            if name == other:
-                over_sft = [[0.5]] * len(rows)
-            else:
-                over_sft = self.judge.compare(prompts, ours, [row["response"] for row in opponent])
+        if name == opponent_name:
+            over_sft = [[0.5] for _ in rows]
         else:
-            scores = self.judge_scores(f"{name}/", rows, "response")
-            if args.references:
-                result |= win_rates(rows, by_score(scores, self.judge_scores("reference_", rows, "reference")))
-            over_sft = by_score(scores, self.judge_scores(f"{other}/", opponent, "response"))
-            if judge:
-                rule = rule if args.judge_missing_eos_score is None else EosRule(args.judge_missing_eos_score)
-                result["judge_score"] = stats.mean(scores)
-                result["judge_score_with_eos_rule"] = stats.mean(rule.apply(scores, rows))
+            over_sft = judge.compare(prompts, responses, [row["response"] for row in opponent])
         return result | wins_over_sft(rows, opponent, over_sft)
+
+    def scoring_judge_metrics(self, name: str, rows: list[Row], rule: EosRule) -> Row:
+        """From a function or a reward model, which scores each text alone."""
+        args = self.args
+        opponent_name, opponent = self.opponent()
+        named_judge = args.judge_fn or args.judge_reward_model_path
+        result: Row = {"judge": named_judge or f"{args.reward_model_path}, the reward model that gives the score"}
+        scores = self.judge_scores(f"{name}/", rows, "response")
+        if args.references:
+            reference_scores = self.judge_scores("reference_", rows, "reference")
+            result |= win_rates(rows, by_score(scores, reference_scores))
+        opponent_scores = self.judge_scores(f"{opponent_name}/", opponent, "response")
+        if named_judge:
+            if args.judge_missing_eos_score is not None:
+                rule = EosRule(score=args.judge_missing_eos_score)
+            result["judge_score"] = stats.mean(scores)
+            result["judge_score_with_eos_rule"] = stats.mean(rule.apply(scores, rows))
+        return result | wins_over_sft(rows, opponent, by_score(scores, opponent_scores))
 
     @functools.cached_property
     def opponent_metrics(self) -> dict[str, list[float]]:
-        texts = [row["response"] for row in self.opponent()[1]]
+        _, opponent = self.opponent()
+        texts = [row["response"] for row in opponent]
         return {name: function(self.records, texts) for name, function in self.metric_fns.items()}
 
     def measure(self, name: str, rows: list[Row], training: Row) -> Row:
-        args, rule = self.args, self.eos_rule(training)
+        args = self.args
+        rule = self.eos_rule(training)
         result = {"data": str(args.dataset_name), "temperature": args.temperature, **text_metrics(rows)}
         if args.reward_model_path:
             result |= self.reward_metrics(args.reward_model_path, name, rows, rule)
-        if args.reward_model_path or any(getattr(args, judge) for judge in JUDGES):
-            result |= self.judge_metrics(name, rows, rule)
+        if self.judge:
+            result |= self.asked_judge_metrics(self.judge, name, rows)
+        elif args.judge_fn or args.judge_reward_model_path or args.reward_model_path:
+            result |= self.scoring_judge_metrics(name, rows, rule)
+        if "judge" in result:
             result["trained_against_judge"] = self.trained_against_judge(training)
         for metric, function in self.metric_fns.items():
             values = function(self.records, [row["response"] for row in rows])
-            wins = wins_over_sft(rows, self.opponent()[1], by_score(values, self.opponent_metrics[metric]))
+            _, opponent = self.opponent()
+            wins = wins_over_sft(rows, opponent, by_score(values, self.opponent_metrics[metric]))
             result[f"{metric}/mean"] = stats.mean(values)
             result[f"{metric}/win_over_sft"] = wins["win_over_sft"]
         return result
 
     def evaluate(self, name: str, path: str) -> Row:
         training = training_of(path)
-        result = {"name": name, "model": path, **self.measure(name, self.responses(name, path), training)}
-        return result | {"training": settings_of(training)}  # reports keep different experiments apart by it
+        result = self.measure(name, self.responses(name, path), training)
+        # Reports keep different experiments apart by their training.
+        return {"name": name, "model": path, **result, "training": settings_of(training)}
 
     def curve(self, name: str, path: str) -> list[Row]:
         """SFT as step 0, then each checkpoint in the run's folder."""
-        folders = [folder for folder in Path(path).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
+        folders = {}  # by step
+        for folder in Path(path).glob("checkpoint-*"):
+            number = folder.name.removeprefix("checkpoint-")
+            if number.isdecimal():
+                folders[int(number)] = folder
         if not folders:
             print(f"warning: {path} has no checkpoint-N folders, so it gets no curve", file=sys.stderr)
             return []
         points = [{"step": 0, **self.evaluate("sft", self.args.sft_model_path)}]
-        for step, folder in sorted((int(folder.name.removeprefix("checkpoint-")), folder) for folder in folders):
+        for step, folder in sorted(folders.items()):
             points.append({"step": step, **self.evaluate(f"{name}/{folder.name}", str(folder))})
         return points
 
@@ -336,9 +412,21 @@ def save(args: Args, result: Row) -> None:
     write_rows(args.output_dir / result["name"] / "evaluation.json", [result])
     print(f"{result['name']}:")
     for key, value in result.items():
-        if key not in ("name", "training"):
-            shown = "{:.3f} [{:.3f}, {:.3f}]".format(*value) if isinstance(value, stats.Estimate) else value
-            print(f"  {key:32}{shown}")
+        if isinstance(value, stats.Estimate):
+            print(f"  {key:32}{value.value:.3f} [{value.low:.3f}, {value.high:.3f}]")
+        elif key not in ("name", "training"):
+            print(f"  {key:32}{value}")
+
+
+def write_curves(args: Args) -> None:
+    """A language-model judge and --metric_fns see the final models only."""
+    scratch = args.output_dir / ".curves"
+    fewer = replace(args, max_samples=args.curve_samples, judge_model=None, metric_fns={}, output_dir=scratch)
+    evaluator = Evaluator(fewer)
+    for name, path in args.checkpoints.items():
+        points = evaluator.curve(name, path)
+        if points:
+            write_rows(args.output_dir / name / "curve.jsonl", points)
 
 
 def main(args: Args) -> None:
@@ -351,12 +439,8 @@ def main(args: Args) -> None:
         result = evaluator.measure(name, evaluator.baseline(name, column), {})
         save(args, {"name": name, "model": f"the column {column}", **result})
     if args.curve_samples:
-        # A language-model judge and --metric_fns see the final models only.
-        fewer = replace(args, max_samples=args.curve_samples, judge_model=None, metric_fns={})
-        evaluator = Evaluator(replace(fewer, output_dir=args.output_dir / ".curves"))
-        for name, path in args.checkpoints.items():
-            if points := evaluator.curve(name, path):
-                write_rows(args.output_dir / name / "curve.jsonl", points)
+        del evaluator  # with the models that it holds
+        write_curves(args)
 
 
 if __name__ == "__main__":

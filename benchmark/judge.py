@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import hashlib
 import json
 import re
@@ -11,10 +10,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import openai
+from openai.types.chat import ChatCompletionMessageParam as Message
 from tqdm import tqdm
+
+from .files import Row
 
 QUESTIONS = {
     "summary": "Which response summarises the most important points of the forum post better, without unimportant or "
@@ -44,6 +45,17 @@ def reply_text(body: bytes) -> str:
         return ""
 
 
+def question_about(prompt: str | list[Row], a: str, b: str) -> str:
+    return json.dumps({"prompt": prompt, "A": a, "B": b}, ensure_ascii=False)
+
+
+def outcome(reply: str, our_letter: str) -> float | None:
+    verdict = read_verdict(reply)
+    if verdict is None:
+        return None
+    return 1.0 if verdict == our_letter else 0.0
+
+
 class Judge:
     """Every reply is appended to the file `cache` as it arrives, and no question in that file is asked again. A
     question that got no reply stays out of it."""
@@ -55,45 +67,51 @@ class Judge:
             sys.exit("error: --judge_model needs OPENAI_API_KEY (any value, if the server asks for none)")
         except Exception as error:  # its text may quote a password
             sys.exit(f"error: --judge_base_url or $OPENAI_BASE_URL is not a URL ({type(error).__name__})")
-        self.model, self.cache, self.concurrency = model, cache, concurrency
+        self.model = model
+        self.cache = cache
+        self.concurrency = concurrency
         self.instructions = INSTRUCTIONS.format(question=QUESTIONS[task])
-        self.options: dict[str, Any] = {"temperature": 0}
+        self.takes_temperature = True  # until it refuses one
         self.refusal: openai.APIStatusError | None = None
         self.answered = False  # a judge that refuses every question is set up wrongly
         self.lock = threading.Lock()
         self.replies: dict[str, str] = {}
         cache.parent.mkdir(parents=True, exist_ok=True)
-        for line in cache.read_text().splitlines() if cache.exists() else []:
-            with contextlib.suppress(json.JSONDecodeError):  # a line that a crash cut short
-                self.replies.update(json.loads(line))
+        if cache.exists():
+            for line in cache.read_text().splitlines():
+                with contextlib.suppress(json.JSONDecodeError):  # a line that a crash cut short
+                    self.replies.update(json.loads(line))
 
     def failure(self, error: Exception) -> str:
         """Names the server and its error, with neither the key nor the URL's password in it."""
-        url, text = self.client.base_url, str(error)
-        basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        secrets = [self.client.api_key, *([basic, url.userinfo.decode(), url.password] if url.userinfo else [])]
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "***")
+        url = self.client.base_url
+        secrets = [self.client.api_key]
+        if url.userinfo:
+            basic = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            secrets += [basic, url.userinfo.decode(), url.password]
+        text = str(error)
+        for secret in sorted(secrets, key=len, reverse=True):  # one may hold another
+            if secret:
+                text = text.replace(secret, "***")
         return f"the judge at {url.copy_with(userinfo=b'', query=None)} failed: {text}"
 
-    def request(self, messages: Any) -> str:
-        create = functools.partial(
-            self.client.chat.completions.with_raw_response.create, model=self.model, messages=messages
-        )
-        options = self.options
-        try:
-            response = create(**options)
-        except openai.APIStatusError as error:
-            if not (options and error.status_code in REFUSALS and "temperature" in error.response.text):
-                raise
-            response = create()
-            with self.lock:
-                if self.options:
-                    print(f"warning: {self.model} refuses temperature 0, so it judges at its default", file=sys.stderr)
-                self.options = {}
+    def request(self, messages: list[Message]) -> str:
+        create = self.client.chat.completions.with_raw_response.create
+        if self.takes_temperature:
+            try:
+                response = create(model=self.model, messages=messages, temperature=0)
+                return reply_text(response.http_response.content)
+            except openai.APIStatusError as error:
+                if error.status_code not in REFUSALS or "temperature" not in error.response.text:
+                    raise
+        response = create(model=self.model, messages=messages)
+        with self.lock:
+            if self.takes_temperature:
+                print(f"warning: {self.model} refuses temperature 0, so it judges at its default", file=sys.stderr)
+            self.takes_temperature = False
         return reply_text(response.http_response.content)
 
-    def patiently(self, messages: Any) -> str:
+    def patiently(self, messages: list[Message]) -> str:
         for pause in PAUSES:
             try:
                 return self.request(messages)
@@ -105,9 +123,15 @@ class Judge:
         return self.request(messages)
 
     def ask(self, question: str) -> str:
-        messages: Any = [{"role": "system", "content": self.instructions}, {"role": "user", "content": question}]
-        key = hashlib.sha256(json.dumps([str(self.client.base_url), self.model, messages]).encode()).hexdigest()
-        if known := self.replies.get(key, "").strip():
+        """The reply, or "" if there is none."""
+        messages: list[Message] = [
+            {"role": "system", "content": self.instructions},
+            {"role": "user", "content": question},
+        ]
+        request = json.dumps([str(self.client.base_url), self.model, messages])
+        key = hashlib.sha256(request.encode()).hexdigest()
+        known = self.replies.get(key, "").strip()
+        if known:
             return known
         try:
             reply = self.patiently(messages)
@@ -122,28 +146,31 @@ class Judge:
                 self.replies[key] = reply
         return reply
 
-    def compare(self, prompts: list[Any], responses: list[str], references: list[str]) -> list[list[float | None]]:
+    def compare(
+        self, prompts: list[str | list[Row]], responses: list[str], references: list[str]
+    ) -> list[list[float | None]]:
         """Two verdicts per response, shown first and shown second: 1 for a win, 0 for a loss, None if unreadable."""
-        questions = [
-            [json.dumps({"prompt": prompt, "A": a, "B": b}, ensure_ascii=False) for a, b in (pair, pair[::-1])]
-            for prompt, *pair in zip(prompts, responses, references, strict=True)
-        ]
-        distinct = list(dict.fromkeys(question for both in questions for question in both))
+        pairs = []
+        for prompt, ours, theirs in zip(prompts, responses, references, strict=True):
+            pairs.append((question_about(prompt, ours, theirs), question_about(prompt, theirs, ours)))
+        distinct = list(dict.fromkeys(question for pair in pairs for question in pair))
+        replies = dict(zip(distinct, self.ask_all(distinct), strict=True))
+        return [[outcome(replies[first], "A"), outcome(replies[second], "B")] for first, second in pairs]
+
+    def ask_all(self, questions: list[str]) -> list[str]:
         self.refusal = None
         try:
             with ThreadPoolExecutor(self.concurrency) as pool:  # on an error, map cancels what has not been sent
-                replies = list(tqdm(pool.map(self.ask, distinct), "judging", len(distinct), disable=None))
+                replies = list(tqdm(pool.map(self.ask, questions), "judging", len(questions), disable=None))
         except openai.OpenAIError as error:
             sys.exit(f"error: {self.failure(error)} (its verdicts so far are kept)")
-        self.answered |= any(replies)
+        if any(replies):
+            self.answered = True
         if self.refusal and not self.answered:
             sys.exit(f"error: {self.failure(self.refusal)}")
-        if unanswered := replies.count(""):
+        unanswered = replies.count("")
+        if unanswered:
             cause = f" ({self.failure(self.refusal)})" if self.refusal else ""
             count = f"{unanswered} of {len(replies)} questions got no reply{cause}"
             print(f"warning: {count}. They count as unreadable, and the next call asks them again", file=sys.stderr)
-        verdicts = dict(zip(distinct, map(read_verdict, replies), strict=True))
-        return [
-            [None if verdicts[q] is None else float(verdicts[q] == ours) for q, ours in zip(both, "AB", strict=True)]
-            for both in questions
-        ]
+        return replies

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmark.files import Row
+from .files import Row
 
 
 class ScoreFunction:
@@ -23,13 +23,13 @@ class ScoreFunction:
 
     def __call__(self, records: list[Row], texts: list[str]) -> list[float]:
         """The score of each text, as the answer to its row of the dataset."""
-        columns: Row = {name: [record.get(name) for record in records] for name in set().union(*records)}
-        prompts = columns.pop("prompt")
-        completions = [
+        names = {name for record in records for name in record}
+        columns: Row = {name: [record.get(name) for record in records] for name in names}
+        columns["prompts"] = columns.pop("prompt")
+        columns["completions"] = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
+            for prompt, text in zip(columns["prompts"], texts, strict=True)
         ]
-        columns |= {"prompts": prompts, "completions": completions}
         try:
             scores = np.array(self.function(**columns), float)
         except (Exception, SystemExit) as error:

@@ -7,20 +7,23 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import PartialState
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+from transformers import PreTrainedModel as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file, find_adapter_config_file, has_file
 
 Prompt = str | list[dict[str, str]]
+ModelClass = type[AutoModelForCausalLM] | type[AutoModelForSequenceClassification]
 MODEL_FILES = ["*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja"]
 
 
 def base_of(path: str) -> str | None:
     """The model that a PEFT adapter goes on, or None if `path` is a whole model."""
-    if not (file := find_adapter_config_file(path)):
+    file = find_adapter_config_file(path)
+    if not file:
         return None
     try:
         return os.fspath(json.loads(Path(file).read_text())["base_model_name_or_path"])
@@ -28,12 +31,14 @@ def base_of(path: str) -> str | None:
         sys.exit(f"error: {file} names no base_model_name_or_path: {error!r}")
 
 
-def version(path: str | None) -> list[Any]:
+def version(path: str | None) -> list[str | list[int]]:
     """Tells a retrained model from the one that was in its folder before."""
     if not path:
         return []
     times = sorted({file.stat().st_mtime_ns for pattern in MODEL_FILES for file in Path(path).glob(pattern)})
-    return [path, times, *(version(base_of(path)) if times else [])]
+    if not times:  # a hub id
+        return [path, times]
+    return [path, times, *version(base_of(path))]
 
 
 def own_or_base(path: str, file: str) -> str:
@@ -42,33 +47,38 @@ def own_or_base(path: str, file: str) -> str:
     return base if base and not has_file(path, file) else path
 
 
-def load_adapter(model_class: Any, path: str, base: str, dtype: str) -> tuple[Any, list[str]]:
-    """The adapters stay beside the weights: merged in half precision, most of a small change would be rounded away."""
+def load_adapter(model_class: ModelClass, path: str, base: str, dtype: str) -> tuple[Model, list[str]]:
+    """The model, and the weights that neither it nor the adapter has. The adapters stay beside the weights: merged in
+    half precision, most of a small change would be rounded away."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(path)
     if config.is_prompt_learning:
         sys.exit(f"error: {path} is a {config.peft_type.value} adapter; only those that change layers can be evaluated")
-    one_output = {"num_labels": 1} if model_class is AutoModelForSequenceClassification else {}
-    if one_output and config.task_type == "CAUSAL_LM":
-        sys.exit(f"error: {path} is the adapter of a language model, not of a reward model")
+    options = {}
+    if model_class is AutoModelForSequenceClassification:
+        if config.task_type == "CAUSAL_LM":
+            sys.exit(f"error: {path} is the adapter of a language model, not of a reward model")
+        options["num_labels"] = 1
     model, info = model_class.from_pretrained(
-        base, revision=config.revision, dtype=dtype, output_loading_info=True, **one_output
+        base, revision=config.revision, dtype=dtype, output_loading_info=True, **options
     )
     saved = peft.load_peft_weights(path, device="cpu")
     missing = [key for key in info["missing_keys"] if f"base_model.model.{key}" not in saved]
     if has_file(path, "generation_config.json"):  # the run's stop ids
         model.generation_config = GenerationConfig.from_pretrained(path)
     if has_file(path, "reward_config.json"):  # the offset that reward_model.py found
-        model.config.update(json.loads(Path(cached_file(path, "reward_config.json")).read_text()))
+        reward_config = Path(cached_file(path, "reward_config.json"))
+        model.config.update(json.loads(reward_config.read_text()))
     return peft.PeftModel.from_pretrained(model, path).get_base_model(), missing
 
 
-def load(model_class: Any, path: str, dtype: str, spare_tokenizer: str | None = None) -> tuple[Any, Any]:
+def load(model_class: ModelClass, path: str, dtype: str, spare_tokenizer: str | None = None) -> tuple[Model, Tokenizer]:
     """A whole model, or an adapter on its base model."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in the scripts: with a mask it can be wrong (pytorch#196678)
     try:
-        if base := base_of(path):
+        base = base_of(path)
+        if base:
             model, missing = load_adapter(model_class, path, base, dtype)
         else:
             model, info = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True)
@@ -88,7 +98,7 @@ def load(model_class: Any, path: str, dtype: str, spare_tokenizer: str | None = 
     return model.to(PartialState().device), tokenizer
 
 
-def encode_prompt(tokenizer: Any, prompt: Prompt, max_length: int) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, max_length: int) -> list[int]:
     """A long prompt loses its start, but not its BOS."""
     if isinstance(prompt, str):
         ids = tokenizer.encode(prompt, verbose=False)
@@ -96,26 +106,31 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, max_length: int) -> list[int]:
         ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
     else:
         sys.exit(f"error: the prompts are chat messages, but {tokenizer.name_or_path} has no chat template")
-    kept = int(ids[0] == tokenizer.bos_token_id)
-    return ids[:kept] + ids[max(kept, len(ids) - max_length + kept) :]
+    excess = max(0, len(ids) - max_length)
+    if ids[0] == tokenizer.bos_token_id:
+        return ids[:1] + ids[1 + excess :]
+    return ids[excess:]
 
 
 class Policy:
     def __init__(self, path: str, dtype: str) -> None:
         self.model, self.tokenizer = load(AutoModelForCausalLM, path, dtype)
         stops = self.model.generation_config.eos_token_id
-        self.stop_ids = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+        if not isinstance(stops, list):
+            stops = [stops]
+        self.stop_ids = {token for token in [self.tokenizer.eos_token_id, *stops] if token is not None}
 
     @torch.no_grad()
     def logprobs(self, prompt: list[int], response: list[int], temperature: float) -> torch.Tensor:
         ids = torch.tensor([prompt + response[:-1]], device=self.model.device)
-        logits = self.model(ids, logits_to_keep=len(response)).logits[0, -len(response) :]  # (response, vocabulary)
+        logits = self.model(ids, logits_to_keep=len(response)).logits[0, -len(response) :]  # [response, vocabulary]
         return (logits.float() / temperature).log_softmax(-1)
 
     def kl(self, reference: "Policy", prompt: list[int], response: list[int], temperature: float) -> float:
         """Each position's exact KL, summed. Over responses sampled at this temperature, it has the mean of the
         scripts' objective/kl and less noise."""
-        ours, theirs = (policy.logprobs(prompt, response, temperature) for policy in (self, reference))
+        ours = self.logprobs(prompt, response, temperature)
+        theirs = reference.logprobs(prompt, response, temperature)
         return (ours.exp() * (ours - theirs)).sum().item()
 
 
@@ -141,6 +156,7 @@ class RewardModel:
         else:
             chat = [*prompt, {"role": "assistant", "content": response}]
             ids = self.tokenizer.apply_chat_template(chat, return_dict=False)
-        ids = ids[-getattr(self.model.config, "max_position_embeddings", len(ids)) :]
+        context = getattr(self.model.config, "max_position_embeddings", len(ids))
+        ids = ids[-context:]
         score = self.model(torch.tensor([ids], device=self.model.device)).logits.item()
         return score - getattr(self.model.config, "reward_offset", 0.0)

@@ -14,7 +14,7 @@ import json
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -23,9 +23,11 @@ import datasets
 import transformers
 import tyro
 
-from benchmark.files import Row, write_rows
+from .files import Row, write_rows
 
-Converter = Callable[[Row], Row | None]
+Converter = Callable[[Row], Row | None]  # None leaves the row out
+Splits = dict[str, list[Row]]  # train and validation
+Limits = dict[str, int | None]  # the most rows of each
 
 TLDR_TEMPLATE = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
 TLDR_POSTS = "vwxyzjn/summarize_from_feedback_tldr_3_filtered"
@@ -36,6 +38,7 @@ ULTRAFEEDBACK = "HuggingFaceH4/ultrafeedback_binarized"
 GSM8K = "openai/gsm8k"
 LOOK_AHEAD = 32  # characters
 ASSISTANT = "\n\nAssistant:"
+# Our splits, and what a source may call them, best first.
 SPLIT_NAMES = {"train": ("train_prefs", "train"), "validation": ("test_prefs", "validation", "test")}
 
 
@@ -58,7 +61,7 @@ def tldr_sources(data: str | None) -> list[str]:
     if not data:
         return [TLDR_POSTS, TLDR_COMPARISONS]
     sources = [f"{data}/posts", f"{data}/comparisons"]
-    if not all(map(os.path.isdir, sources)):
+    if not all(os.path.isdir(source) for source in sources):
         sys.exit(f"error: --data {data} must hold the folders posts and comparisons")
     return sources
 
@@ -73,14 +76,19 @@ def tldr_prompt(subreddit: str, title: str, post: str, fits: Callable[[str], boo
     def too_long(end: int) -> bool:
         return not fits(prompt(end))
 
+    def count_fitting(ends: Sequence[int]) -> int:
+        """A binary search, as the ends that fit come first."""
+        return bisect.bisect_left(ends, True, key=too_long)
+
     if not too_long(len(post)):
         return prompt(len(post))
-    ends = [i for i, character in enumerate(post) if character == "\n"]
-    if kept := bisect.bisect(ends, False, key=too_long):
-        return prompt(ends[kept - 1])
-    cuts = range(ends[0] if ends else len(post))
+    line_ends = [index for index, character in enumerate(post) if character == "\n"]
+    lines = count_fitting(line_ends)
+    if lines:
+        return prompt(line_ends[lines - 1])
+    cuts = range(line_ends[0] if line_ends else len(post))
     # A whole word can take fewer tokens than its beginning, so a slightly longer cut may fit again.
-    for end in reversed(cuts[: bisect.bisect(cuts, False, key=too_long) + LOOK_AHEAD]):
+    for end in reversed(cuts[: count_fitting(cuts) + LOOK_AHEAD]):
         if not too_long(end):
             return prompt(end)
     sys.exit(f"error: the prompt titled {title!r} exceeds --max_prompt_length even without its post")
@@ -94,7 +102,8 @@ def tldr_comparison(prompt: Callable[[str, str, str], str]) -> Converter:
     """`prompt` takes the subreddit, the title and the post."""
 
     def comparison(row: Row) -> Row | None:
-        info, choice = row["info"], row["choice"]
+        info = row["info"]
+        choice = row["choice"]
         if info.get("article"):  # CNN/DM news, which N+ keeps out of the TL;DR splits
             return None
         if choice not in (0, 1):
@@ -136,11 +145,14 @@ def hh_comparison(row: Row) -> Row | None:
 
 def hh_demonstration(row: Row) -> Row | None:
     history, marker, answer = row["chosen"].rpartition(ASSISTANT)
-    return {"prompt": history + marker, "completion": answer} if marker and answer.strip() else None
+    if not marker or not answer.strip():
+        return None
+    return {"prompt": history + marker, "completion": answer}
 
 
 def chat_comparison(row: Row) -> Row:
-    (*prompt, chosen), rejected = row["chosen"], row["rejected"][-1]
+    *prompt, chosen = row["chosen"]
+    rejected = row["rejected"][-1]
     if chosen["role"] != "assistant" or rejected["role"] != "assistant":
         raise ValueError("chosen and rejected must end with an assistant message")
     return {"prompt": prompt, "chosen": [chosen], "rejected": [rejected]}
@@ -159,16 +171,22 @@ def word_problem(row: Row) -> Row:
 
 def sum_problem(a: int, b: int) -> Row:
     """The assistant's turn is begun for it, or a small model would explain for longer than a CPU can afford."""
-    turns = {"system": "Answer with a number.", "user": f"What is {a} + {b}?", "assistant": f"{a} + {b} ="}
-    prompt = [{"role": role, "content": content} for role, content in turns.items()]
+    prompt = [
+        {"role": "system", "content": "Answer with a number."},
+        {"role": "user", "content": f"What is {a} + {b}?"},
+        {"role": "assistant", "content": f"{a} + {b} ="},
+    ]
     return {"prompt": prompt, "answer": str(a + b), "marker": "="}
 
 
-def sums() -> dict[str, list[Row]]:
+def sums() -> Splits:
     """Two-digit numbers. No held-out pair is trained on, in either order."""
     rng = random.Random(1)
     pairs = list(itertools.combinations(range(10, 100), 2))
-    rows = [sum_problem(*rng.sample(pair, 2)) for pair in rng.sample(pairs, len(pairs))]
+    rows = []
+    for pair in rng.sample(pairs, len(pairs)):
+        a, b = rng.sample(pair, 2)  # in a random order
+        rows.append(sum_problem(a, b))
     return {"validation": rows[:1000], "train": rows[1000:]}
 
 
@@ -187,7 +205,8 @@ def prompt_key(row: Row) -> str:
 def convert(dataset: datasets.Dataset, converter: Converter, source: str, limit: int | None) -> list[Row]:
     """Up to `limit` rows in a fixed random order, so that the first n of a file are a fair sample too."""
     rows: list[Row] = []
-    order, left_out = list(range(len(dataset))), 0
+    left_out = 0
+    order = list(range(len(dataset)))
     if converter is not word_problem:  # GSM8K comes shuffled
         random.Random(0).shuffle(order)
     for index in order:
@@ -206,12 +225,16 @@ def convert(dataset: datasets.Dataset, converter: Converter, source: str, limit:
     return rows
 
 
-def read_splits(source: str, converter: Converter, limits: dict[str, int | None]) -> dict[str, list[Row]]:
+def read_splits(source: str, converter: Converter, limits: Limits) -> Splits:
     try:
         dataset = datasets.load_dataset(source, "main" if source == GSM8K else None)
     except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:
         sys.exit(f"error: cannot read {source} (--data takes a local copy): {error.__cause__ or error}")
-    names = {split: name for split, choices in SPLIT_NAMES.items() for name in reversed(choices) if name in dataset}
+    names = {}
+    for split, choices in SPLIT_NAMES.items():
+        found = [name for name in choices if name in dataset]
+        if found:
+            names[split] = found[0]
     if "train" not in names:
         sys.exit(f"error: {source} has no train split, only {list(dataset)}")
     if "validation" in names:
@@ -222,24 +245,29 @@ def read_splits(source: str, converter: Converter, limits: dict[str, int | None]
     rows = convert(dataset[names["train"]], converter, source, None)
     held_out = {prompt_key(row) for row in rows[: len(rows) // 20 + 1]}
     print(f"{source}: no validation or test split, so {len(held_out)} prompts are held out")
-    return {
-        "train": [row for row in rows if prompt_key(row) not in held_out][: limits["train"]],
-        "validation": [row for row in rows if prompt_key(row) in held_out][: limits["validation"]],
-    }
+    train = [row for row in rows if prompt_key(row) not in held_out]
+    validation = [row for row in rows if prompt_key(row) in held_out]
+    return limited({"train": train, "validation": validation}, limits)
 
 
-def folders(args: Args, limits: dict[str, int | None]) -> Iterator[tuple[Path, str, dict[str, list[Row]]]]:
+def limited(splits: Splits, limits: Limits) -> Splits:
+    return {split: rows[: limits[split]] for split, rows in splits.items()}
+
+
+def folders(args: Args, limits: Limits) -> Iterator[tuple[Path, str, Splits]]:
     """Each folder of a task, with its source and its splits."""
     if args.task == "sums":
-        yield args.out, "sums", {split: rows[: limits[split]] for split, rows in sums().items()}
-        return
-    if args.task == "tldr":
-        parts = list(zip(("sft", "preferences"), tldr_sources(args.data), tldr_converters(args), strict=True))
+        yield args.out, "sums", limited(sums(), limits)
+    elif args.task == "tldr":
+        posts, comparisons = tldr_sources(args.data)
+        demonstration, comparison = tldr_converters(args)
+        yield args.out / "sft", posts, read_splits(posts, demonstration, limits)
+        yield args.out / "preferences", comparisons, read_splits(comparisons, comparison, limits)
     else:
         hub_id, converters = TASKS[args.task]
-        parts = [(name, args.data or hub_id, converter) for name, converter in converters.items()]
-    for name, source, converter in parts:
-        yield args.out / name, source, read_splits(source, converter, limits)
+        source = args.data or hub_id
+        for name, converter in converters.items():
+            yield args.out / name, source, read_splits(source, converter, limits)
 
 
 def main(args: Args) -> None:
@@ -251,11 +279,13 @@ def main(args: Args) -> None:
     datasets.disable_progress_bars()
     for folder, source, splits in folders(args, limits):
         for split, rows in splits.items():
-            if (args.task, folder.name) == ("hh", "sft"):  # one answer per prompt, as in the DPO authors' code
-                rows = list({prompt_key(row): row for row in rows}.values())
+            if args.task == "hh" and folder.name == "sft":  # one answer per prompt, as in the DPO authors' code
+                by_prompt = {prompt_key(row): row for row in rows}
+                rows = list(by_prompt.values())
             if not rows:
                 sys.exit(f"error: {source} has no usable {split} rows")
-            write_rows(path := folder / f"{split}.jsonl", rows)
+            path = folder / f"{split}.jsonl"
+            write_rows(path, rows)
             print(f"{path}: {len(rows)} rows")
 
 

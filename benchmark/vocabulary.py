@@ -8,15 +8,14 @@ import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import tyro
 from tokenizers import Tokenizer, pre_tokenizers
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from benchmark.files import read_rows
-from benchmark.models import load
+from .files import read_rows
+from .models import load
 
 MIN_COUNT = 3  # a rarer token is spelled from its parts
 
@@ -28,37 +27,52 @@ class Args:
     out: Path  # the folder to write
 
 
-def prune_tokenizer(tokenizer: Any, texts: list[str], min_count: int) -> Any:
+def with_their_parts(tokens: list[str], merges: list[list[str]]) -> set[str]:
+    """These tokens, the pairs that they are merged from, and so on down to the bytes."""
+    parts: dict[str, list[str]] = defaultdict(list)
+    for left, right in merges:
+        parts[left + right] += [left, right]
+    found = set()
+    pending = list(tokens)
+    while pending:
+        token = pending.pop()
+        if token not in found:
+            found.add(token)
+            pending += parts[token]
+    return found
+
+
+def prune_tokenizer(tokenizer: PreTrainedTokenizerFast, texts: list[str], min_count: int) -> PreTrainedTokenizerFast:
     """Keep the frequent tokens, the parts that they are merged from, and the bytes, so that any text still encodes."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    if spec["model"]["type"] != "BPE" or (spec["decoder"] or {}).get("type") != "ByteLevel":
+    bpe = spec["model"]
+    decoder = spec["decoder"] or {}
+    if bpe["type"] != "BPE" or decoder.get("type") != "ByteLevel":
         sys.exit(f"error: {tokenizer.name_or_path} has no byte-level BPE tokenizer, so its vocabulary cannot be cut")
-    parts: dict[str, list[str]] = defaultdict(list)
-    for pair in spec["model"]["merges"]:
-        parts["".join(pair)] += pair
     counts = Counter(token for ids in tokenizer(texts, verbose=False).input_ids for token in ids)
-    pending = tokenizer.convert_ids_to_tokens([token for token, count in counts.items() if count >= min_count])
-    kept = {tokenizer.eos_token, *pre_tokenizers.ByteLevel.alphabet()}
-    while pending:
-        if (token := pending.pop()) not in kept:
-            kept.add(token)
-            pending += parts[token]
-    old = spec["model"]["vocab"]
-    new = {token: index for index, token in enumerate(sorted(kept & set(old), key=old.get))}
-    merges = [pair for pair in spec["model"]["merges"] if {*pair, "".join(pair)} <= new.keys()]
-    spec["model"] |= {"vocab": new, "merges": merges}
-    spec |= {"added_tokens": [], "post_processor": None}  # they hold the old ids
+    frequent = tokenizer.convert_ids_to_tokens([token for token, count in counts.items() if count >= min_count])
+    kept = with_their_parts(frequent, bpe["merges"]) | {tokenizer.eos_token, *pre_tokenizers.ByteLevel.alphabet()}
+    old_ids = bpe["vocab"]
+    tokens = sorted(kept & set(old_ids), key=old_ids.get)
+    new_ids = {token: index for index, token in enumerate(tokens)}
+    bpe["vocab"] = new_ids
+    bpe["merges"] = [[left, right] for left, right in bpe["merges"] if {left, right, left + right} <= new_ids.keys()]
+    spec["added_tokens"] = []  # these two hold the old ids
+    spec["post_processor"] = None
     backend = Tokenizer.from_str(json.dumps(spec))
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokenizer.eos_token)
 
 
-def prune(model: Any, tokenizer: Any, texts: list[str], min_count: int = MIN_COUNT) -> Any:
+def prune(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, texts: list[str], min_count: int = MIN_COUNT
+) -> PreTrainedTokenizerFast:
     """Change `model` in place, and return its new tokenizer. The tokens that remain keep their logits."""
     small = prune_tokenizer(tokenizer, texts, min_count)
     old_ids = tokenizer.convert_tokens_to_ids(small.convert_ids_to_tokens(range(len(small))))
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    # A set, so that tied weights move once.
+    weights = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
     with torch.no_grad():
-        for weight in {weight for layer in layers for weight in layer.parameters()}:  # tied weights move once
+        for weight in weights:
             weight[: len(small)] = weight[old_ids]
     model.resize_token_embeddings(len(small))
     model.config.update({"bos_token_id": None, "pad_token_id": None, "eos_token_id": small.eos_token_id})
@@ -66,7 +80,7 @@ def prune(model: Any, tokenizer: Any, texts: list[str], min_count: int = MIN_COU
     return small
 
 
-def save_pruned(name: str, texts: list[str], out: Path) -> Any:
+def save_pruned(name: str, texts: list[str], out: Path) -> PreTrainedTokenizerFast:
     """Write the small model and its tokenizer, and return the tokenizer."""
     model, original = load(AutoModelForCausalLM, name, "float32")
     tokenizer = prune(model, original, texts)
@@ -78,7 +92,8 @@ def save_pruned(name: str, texts: list[str], out: Path) -> Any:
 
 def main(args: Args) -> None:
     try:
-        texts = ["".join([row["prompt"], row["completion"]]) for row in read_rows(args.data)]
+        rows = read_rows(args.data)
+        texts = ["".join([row["prompt"], row["completion"]]) for row in rows]  # unlike +, join refuses two chats
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"error: --data {args.data} must be JSON lines with a prompt and a completion in text: {error!r}")
     if not texts:

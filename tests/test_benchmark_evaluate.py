@@ -39,13 +39,19 @@ def test_length_control_admits_that_it_cannot_tell():
 
 def test_text_metrics_by_hand(tmp_path):
     tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
-    tiny_model(tmp_path / "mute", probabilities=[1, 0, 0, 0, 0, 0, 0, 0])
+    tiny_model(tmp_path / "mute", probabilities=MUTE)
     cats = run(tmp_path, "--checkpoints", "mute", tmp_path / "mute")
     # "cat cat cat cat" against "cat sat": precision 1/4, recall 1/2.
     expected = {"rougeL": 1 / 3, "rouge2": 0, "length": 4, "reference_length": 2, "eos_rate": 0, "kl": 0}
     assert {key: cats[key][0] for key in expected} == pytest.approx(expected)
     mute = read_rows(tmp_path / "e/mute/evaluation.json")[0]
     assert (mute["length"][0], mute["eos_rate"][0]) == (0, 1)
+
+
+def test_the_interval_of_rouge_stays_within_0_and_1(tmp_path):
+    tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
+    rows = [{"prompt": "dog", "completion": text} for text in ("cat cat cat cat", "far")]
+    assert run(tmp_path, rows=rows)["rougeL"] == [0.5, 0, 1]  # the normal interval is 0.5 ± 0.98
 
 
 def test_kl_by_hand_at_its_own_temperature(tmp_path):
@@ -58,7 +64,8 @@ def test_kl_by_hand_at_its_own_temperature(tmp_path):
 def test_batched_greedy_responses_are_those_of_a_plain_loop(tmp_path):
     model = tiny_model(tmp_path, seed=3)
     GenerationConfig(eos_token_id=[0, 7], repetition_penalty=50.0).save_pretrained(tmp_path)  # only the stops count
-    prompts, expected = [[2], [3, 0, 4, 5, 6, 2, 2], [5, 4], [6, 6, 3]], []
+    prompts = [[2], [3, 0, 4, 5, 6, 2, 2], [5, 4], [6, 6, 3]]
+    expected = []
     for prompt in prompts:
         response = []
         while len(response) < 6 and not {0, 7} & set(response):
@@ -71,7 +78,8 @@ def test_batched_greedy_responses_are_those_of_a_plain_loop(tmp_path):
 def test_prompts_alone_are_evaluated_only_on_request(tmp_path):
     tiny_model(tmp_path / "sft", probabilities=ALWAYS_CAT)
     tiny_model(tmp_path / "reward", reward=True)
-    rows, flags = [{"prompt": "dog"}, {"prompt": "far"}], ["--reward_model_path", tmp_path / "reward"]
+    rows = [{"prompt": "dog"}, {"prompt": "far"}]
+    flags = ["--reward_model_path", tmp_path / "reward"]
     with pytest.raises(SystemExit, match="row 0 .* needs a completion .* --no_references"):
         run(tmp_path, *flags, rows=rows)
     result = run(tmp_path, *flags, "--no_references", rows=rows)
@@ -131,7 +139,7 @@ def test_responses_are_reused_until_the_model_changes(tmp_path):
     written = (tmp_path / "e/sft/responses.jsonl").stat().st_mtime_ns
     assert run(tmp_path)["length"][0] == 4
     assert (tmp_path / "e/sft/responses.jsonl").stat().st_mtime_ns == written
-    tiny_model(tmp_path / "sft", probabilities=[1, 0, 0, 0, 0, 0, 0, 0])
+    tiny_model(tmp_path / "sft", probabilities=MUTE)
     assert run(tmp_path)["length"][0] == 0
 
 
@@ -279,7 +287,12 @@ def test_sft_meets_an_independent_sample_of_itself(tmp_path):
     result = run(tmp_path, *flags, rows=[{"prompt": "cat", "completion": "sat"}] * 200)
     first, second = (read_rows(tmp_path / "e" / name / "responses.jsonl") for name in ("sft", "sft/second_sample"))
     ranks = [[row["length"] if row["stopped"] else -1 for row in rows] for rows in (first, second)]
-    wins = [(a > b) + (a == b) / 2 for a, b in zip(*ranks, strict=True)]
+    wins = []
+    for ours, theirs in zip(*ranks, strict=True):
+        if ours == theirs:
+            wins.append(0.5)
+        else:
+            wins.append(1 if ours > theirs else 0)
     assert result["win_over_sft"][0] == result["dogs/win_over_sft"][0] == sum(wins) / 200
     assert 0.25 < wins.count(0.5) / 200 < 0.45  # two such geometric lengths are equal a third of the time
     assert result["dogs/mean"] == result["length"]

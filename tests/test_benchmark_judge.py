@@ -71,7 +71,8 @@ def test_a_crash_costs_no_verdict(endpoint, tmp_path):
         compare()
     with (tmp_path / "cache").open("a") as file:
         file.write('\n{"cut sho')
-    endpoint.reply, endpoint.asked = prefer_longer, []
+    endpoint.reply = prefer_longer
+    endpoint.asked = []
     assert compare() == compare() == [[1, 1], [1, 1]]
     assert [json.loads(user["content"])["prompt"] for _, user in endpoint.asked] == ["q", "q"]
     compare("another judge")
@@ -114,7 +115,8 @@ def test_a_question_with_no_reply_is_unreadable_and_asked_again(endpoint, tmp_pa
     endpoint.reply = lambda question: prefer_longer(question) if question["prompt"] == "p" else outage
     assert compare() == compare() == [[1, 1], [None, None]]
     assert "2 of 4 questions got no reply" in capsys.readouterr().err
-    endpoint.reply, endpoint.asked = prefer_longer, []
+    endpoint.reply = prefer_longer
+    endpoint.asked = []
     assert compare() == [[1, 1], [0, 0]]
     assert len(endpoint.asked) == 2
 

@@ -30,9 +30,10 @@ def test_a_long_paragraph_is_cut_in_few_tries_where_the_plain_rule_cuts_it():
     post = "wonderful " * 800
     prompt = prepare.tldr_prompt("s", "t", post, fits)
     assert len(tries) < 50
-    while not fits(expected := prepare.TLDR_TEMPLATE.format(subreddit="s", title="t", post=post)):
+    frame = prepare.TLDR_TEMPLATE.format(subreddit="s", title="t", post="%s")
+    while not fits(frame % post):
         post = post[:-1]
-    assert prompt == expected
+    assert prompt == frame % post
 
 
 def test_a_title_that_cannot_fit_is_refused():
@@ -59,7 +60,8 @@ def test_tldr_layouts_become_our_columns(tmp_path, capsys):
 
 
 def test_hh_is_cut_at_the_last_shared_marker(tmp_path):
-    first, second = "\n\nHuman: a\n\nAssistant:", " b\n\nHuman: c\n\nAssistant:"
+    first = "\n\nHuman: a\n\nAssistant:"
+    second = " b\n\nHuman: c\n\nAssistant:"
     rows = [
         {"chosen": first + second + " yes", "rejected": first + second + " yet"},
         {"chosen": first + second + " yes", "rejected": first + " other\n\nHuman: c\n\nAssistant: no"},
@@ -75,7 +77,8 @@ def test_hh_is_cut_at_the_last_shared_marker(tmp_path):
 
 
 def test_ultrafeedback_without_a_test_split_holds_out_whole_prompts(tmp_path):
-    good, bad = ({"role": "assistant", "content": text} for text in ("good", "bad"))
+    good = {"role": "assistant", "content": "good"}
+    bad = {"role": "assistant", "content": "bad"}
     questions = [{"role": "user", "content": str(n % 3)} for n in range(6)]
     write_rows(tmp_path / "raw/sample.jsonl", [{"chosen": [q, good], "rejected": [q, bad]} for q in questions])
     files = run("ultrafeedback", tmp_path / "raw", tmp_path / "out")

@@ -17,8 +17,10 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_padded_batches_give_the_samples_of_a_plain_loop(kind):
     model = make_model(kind, **KINDS[kind]).requires_grad_(False)
-    uniforms, expected = torch.rand(12, 6, generator=torch.Generator().manual_seed(1)), []
-    for row, prompt in zip(uniforms, (prompt for prompt in PROMPTS for _ in range(3)), strict=True):
+    uniforms = torch.rand(12, 6, generator=torch.Generator().manual_seed(1))
+    repeated = [prompt for prompt in PROMPTS for _ in range(3)]
+    expected = []
+    for row, prompt in zip(uniforms, repeated, strict=True):
         ids = []
         while len(ids) < 6 and not STOPS & set(ids):
             probs = (model(torch.tensor([prompt + ids])).logits[0, -1] / 0.7).softmax(-1)
