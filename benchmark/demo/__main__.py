@@ -41,7 +41,8 @@ class Args:
 def claim(args: Args) -> None:
     """Refuse a folder whose finished stages came from other settings."""
     path = args.out / "demo.json"
-    settings = {"imdb": args.imdb and str(args.imdb.resolve()), "scale": args.scale, "seed": args.seed}
+    imdb = str(args.imdb.resolve()) if args.imdb else None
+    settings = {"imdb": imdb, "scale": args.scale, "seed": args.seed}
     if path.exists() and json.loads(path.read_text()) != settings:
         raise SystemExit(f"--out {args.out} holds a demo with other settings, {path.read_text()}: name another folder")
     args.out.mkdir(parents=True, exist_ok=True)
@@ -50,29 +51,35 @@ def claim(args: Args) -> None:
 
 def once(folder: Path, name: str, work: Callable[[], None]) -> None:
     """Do `work`, unless a file in the stage's folder says that it is done."""
-    path, title = folder / f"demo_{name}.json", f"{folder.name}: {name}"
+    path = folder / f"demo_{name}.json"
+    title = f"{folder.name}: {name}"
     if path.exists():
         print(f"== {title} is finished, skipped")
         return
     print(f"\n== {title}", flush=True)
     start = time.perf_counter()
     work()
-    write_rows(path, [{"seconds": (seconds := round(time.perf_counter() - start))}])
+    seconds = round(time.perf_counter() - start)
+    write_rows(path, [{"seconds": seconds}])
     print(f"== {title} took {seconds} s")
 
 
 def train(stage: stages.Stage) -> None:
-    command = stage.command() + (["--resume"] if stage.folder.exists() else [])
+    command = stage.command()
+    if stage.folder.exists():
+        command.append("--resume")
     print("$ python", shlex.join(command), flush=True)
     device = {"ACCELERATE_USE_CPU": str(not torch.cuda.is_available())}  # not Apple's GPU, which is untested
-    if status := subprocess.run([sys.executable, *command], env=device | os.environ).returncode:
+    status = subprocess.run([sys.executable, *command], env=device | os.environ).returncode
+    if status != 0:
         raise SystemExit(f"{command[0]} failed with status {status}. The next call goes on from this stage.")
 
 
 def judge(args: Args, policies: list[Path], openings: list[str]) -> None:
     """The evaluation and the report of every recipe, with the classifier as the judge."""
     print("\n== evaluation", flush=True)
-    write_rows(unseen := args.out / "data" / "unseen.jsonl", [{"prompt": opening} for opening in openings])
+    unseen = args.out / "data" / "unseen.jsonl"
+    write_rows(unseen, [{"prompt": opening} for opening in openings])
     evaluation = evaluate.Args(
         str(args.out / "sft"),
         unseen,
@@ -100,9 +107,15 @@ def judge(args: Args, policies: list[Path], openings: list[str]) -> None:
 def main(args: Args) -> None:
     if not 0 < args.scale < math.inf:
         raise SystemExit(f"--scale must be a positive number, not {args.scale}")
-    seen, unseen = prompts.imdb_openings(args.imdb) if args.imdb else prompts.written_openings()
-    seen = prompts.draw(seen, max(16, stages.scaled(400 if args.imdb else 200, args.scale)), args.seed)
-    unseen = prompts.draw(unseen, max(16, stages.scaled(256, args.scale)), args.seed)
+    if args.imdb:
+        seen, unseen = prompts.imdb_openings(args.imdb)
+        num_seen = stages.scaled(400, args.scale)
+    else:
+        seen, unseen = prompts.written_openings()
+        num_seen = stages.scaled(200, args.scale)
+    num_unseen = stages.scaled(256, args.scale)
+    seen = prompts.draw(seen, max(16, num_seen), args.seed)
+    unseen = prompts.draw(unseen, max(16, num_unseen), args.seed)
     claim(args)
     transformers.logging.disable_progress_bar()
 
@@ -110,7 +123,8 @@ def main(args: Args) -> None:
     plan = stages.plan(args.out, args.imdb is not None, args.scale, args.seed)
     for stage in plan:
         once(stage.folder, "training", partial(train, stage))
-    judge(args, [stage.folder for stage in plan if stage.script not in ("sft", "reward_model")], unseen)
+    policies = [stage.folder for stage in plan if stage.script not in ("sft", "reward_model")]
+    judge(args, policies, unseen)
 
 
 if __name__ == "__main__":

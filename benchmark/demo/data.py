@@ -1,6 +1,5 @@
 """The data stage: the base model finishes each opening, and the classifier turns its sentences into pairs."""
 
-import itertools
 import random
 import re
 from collections import defaultdict
@@ -30,13 +29,17 @@ def make_pairs(rows: list[Row], scores: list[float]) -> list[Row]:
     positive: dict[str, list[str]] = defaultdict(list)
     negative: dict[str, list[str]] = defaultdict(list)
     for row, score in zip(rows, scores, strict=True):
-        if max(score, 1 - score) >= CONFIDENCE:
-            (positive if score > 0.5 else negative)[row["prompt"]].append(row["completion"])
+        if score >= CONFIDENCE:
+            positive[row["prompt"]].append(row["completion"])
+        elif 1 - score >= CONFIDENCE:
+            negative[row["prompt"]].append(row["completion"])
     pairs = []
     for prompt, chosen in positive.items():
-        sides = zip(itertools.cycle(chosen), itertools.cycle(negative[prompt]))
-        for better, worse in itertools.islice(sides, max(len(chosen), len(negative[prompt]))):
-            pairs.append({"prompt": prompt, "chosen": better, "rejected": worse})
+        rejected = negative[prompt]
+        if not rejected:
+            continue
+        for i in range(max(len(chosen), len(rejected))):
+            pairs.append({"prompt": prompt, "chosen": chosen[i % len(chosen)], "rejected": rejected[i % len(rejected)]})
     return pairs
 
 
@@ -46,30 +49,40 @@ def split_pairs(pairs: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
     if len(openings) < 2:
         raise SystemExit(f"Only {len(openings)} openings gave a positive and a negative sentence: raise --scale")
     held_out = set(random.Random(seed).sample(openings, max(1, len(openings) // 8)))
-    return [p for p in pairs if p["prompt"] not in held_out], [p for p in pairs if p["prompt"] in held_out]
+    train = [pair for pair in pairs if pair["prompt"] not in held_out]
+    validation = [pair for pair in pairs if pair["prompt"] in held_out]
+    return train, validation
 
 
 def sample_sentences(model_name: str, openings: list[str], seed: int) -> list[Row]:
     """The distinct whole sentences among the base model's completions."""
     policy = Policy(model_name, "float32")
-    model, tokenizer = policy.model, policy.tokenizer
+    tokenizer = policy.tokenizer
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     stop_ids = {token for token, piece in enumerate(pieces) if re.search(r'[.!?"\n|]', piece)}
     prompts = tokenizer([CONTEXT + opening for opening in openings]).input_ids
-    samples = sample(model, prompts, SAMPLES_PER_OPENING, SENTENCE_TOKENS, TEMPERATURE, stop_ids, seed)
-    sentences = dict.fromkeys(
-        (openings[i // SAMPLES_PER_OPENING], first_sentence(tokenizer.decode(ids))) for i, ids in enumerate(samples)
-    )
-    return [{"prompt": prompt, "completion": sentence} for prompt, sentence in sentences if sentence]
+    samples = sample(policy.model, prompts, SAMPLES_PER_OPENING, SENTENCE_TOKENS, TEMPERATURE, stop_ids, seed)
+    found = []
+    for i, ids in enumerate(samples):
+        opening = openings[i // SAMPLES_PER_OPENING]
+        sentence = first_sentence(tokenizer.decode(ids))
+        if sentence:
+            found.append((opening, sentence))
+    distinct = dict.fromkeys(found)  # a set that keeps its order
+    return [{"prompt": opening, "completion": sentence} for opening, sentence in distinct]
 
 
 def write_data(folder: Path, model_name: str, openings: list[str], seed: int) -> None:
     rows = sample_sentences(model_name, openings, seed)
-    pairs = make_pairs(rows, p_positive([row["prompt"] for row in rows], [row["completion"] for row in rows]))
-    train, validation = split_pairs(pairs, seed)
+    scores = p_positive([row["prompt"] for row in rows], [row["completion"] for row in rows])
+    train, validation = split_pairs(make_pairs(rows, scores), seed)
     # SFT sees both sides of each pair: it learns to write one sentence and stop, and no preference.
-    sft = [{"prompt": pair["prompt"], "completion": pair[side]} for pair in train for side in ("chosen", "rejected")]
+    sft = []
+    for pair in train:
+        sft.append({"prompt": pair["prompt"], "completion": pair["chosen"]})
+        sft.append({"prompt": pair["prompt"], "completion": pair["rejected"]})
     print(f"{len(rows)} sentences, {len(train)} training and {len(validation)} validation pairs (model-labelled)")
-    files = {"sft": sft, "pairs": train, "validation_pairs": validation, "prompts": [{"prompt": p} for p in openings]}
-    for name, content in files.items():
-        write_rows(folder / f"{name}.jsonl", content)
+    write_rows(folder / "sft.jsonl", sft)
+    write_rows(folder / "pairs.jsonl", train)
+    write_rows(folder / "validation_pairs.jsonl", validation)
+    write_rows(folder / "prompts.jsonl", [{"prompt": opening} for opening in openings])

@@ -40,7 +40,8 @@ def written_openings() -> tuple[list[str], list[str]]:
 
 def imdb_openings(folder: Path) -> tuple[list[str], list[str]]:
     """The first words of real reviews. A test review that opens like a training one is left out."""
-    train, test = (read_openings(folder / f"{split}.jsonl.gz") for split in ("train", "test"))
+    train = read_openings(folder / "train.jsonl.gz")
+    test = read_openings(folder / "test.jsonl.gz")
     if not test - train:
         raise SystemExit(f"--imdb: every review in {folder / 'test.jsonl.gz'} opens like a training review")
     return sorted(train), sorted(test - train)

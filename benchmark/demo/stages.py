@@ -12,17 +12,21 @@ CLASSIFIER = "benchmark/demo/classifier.py"
 # Those of PPO and RLOO are large because the reward model puts praise and blame about 10 apart.
 BETAS = {"dpo": (0.1, 0.3, 1.0), "ppo": (0.5, 2.0, 8.0), "rloo": (0.5, 2.0, 8.0), "online_dpo": (0.1, 0.3, 1.0)}
 
+Flags = dict[str, object]
+
 
 @dataclass
 class Stage:
     script: str
     folder: Path
-    flags: dict[str, object]
+    flags: Flags
 
     def command(self) -> list[str]:
         """What follows `python`."""
-        flags = self.flags | {"output_dir": self.folder}
-        return [f"{self.script}.py", *(word for name, value in flags.items() for word in (f"--{name}", str(value)))]
+        words = [f"{self.script}.py"]
+        for name, value in self.flags.items():
+            words += [f"--{name}", str(value)]
+        return [*words, "--output_dir", str(self.folder)]
 
 
 def scaled(count: int, scale: float) -> int:
@@ -31,9 +35,12 @@ def scaled(count: int, scale: float) -> int:
 
 def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
     """Every training stage, in the order in which they run."""
-    data, sft, reward_model = out / "data", out / "sft", out / "reward_model"
+    data = out / "data"
+    sft = out / "sft"
+    reward_model = out / "reward_model"
+    reward = {"reward_fn": f"{CLASSIFIER}:reward"} if frontier else {"reward_model_path": reward_model}
 
-    def offline(model: object, dataset: str, batch_size: int, steps: int, learning_rate: float) -> dict[str, object]:
+    def offline(model: str | Path, dataset: str, batch_size: int, steps: int, learning_rate: float) -> Flags:
         return {
             "model_name_or_path": model,
             "dataset_name": data / f"{dataset}.jsonl",
@@ -44,10 +51,10 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
             "seed": seed,
         }
 
-    def online(batch_size: int, updates: int, learning_rate: float) -> dict[str, object]:
+    def online(batch_size: int, updates: int, learning_rate: float) -> Flags:
         return {
             "model_name_or_path": sft,
-            **({"reward_fn": f"{CLASSIFIER}:reward"} if frontier else {"reward_model_path": reward_model}),
+            **reward,
             "dataset_name": data / "prompts.jsonl",
             "per_device_train_batch_size": batch_size,
             "gradient_accumulation_steps": 1,
@@ -62,18 +69,22 @@ def plan(out: Path, frontier: bool, scale: float, seed: int) -> list[Stage]:
     # An online update is 32 completions for each method: an episode of Online DPO is a pair.
     one_step = {"num_ppo_epochs": 1, "num_mini_batches": 1}
     rate = 1e-4 if frontier else 2e-5  # at the lower rate, no run on IMDb gets far enough for its β to matter
-    methods = {
-        "dpo": ("beta", offline(sft, "pairs", 16, 12, rate)),
-        "ppo": ("kl_coef", online(32, 10, rate) | one_step),
-        "rloo": ("kl_coef", online(32, 10, rate) | one_step | {"rloo_k": 4}),
-        "online_dpo": ("beta", online(16, 10, rate)),
+    methods = {  # each with the flag that sets its KL strength
+        "dpo": ("beta", offline(sft, "pairs", batch_size=16, steps=12, learning_rate=rate)),
+        "ppo": ("kl_coef", online(batch_size=32, updates=10, learning_rate=rate) | one_step),
+        "rloo": ("kl_coef", online(batch_size=32, updates=10, learning_rate=rate) | one_step | {"rloo_k": 4}),
+        "online_dpo": ("beta", online(batch_size=16, updates=10, learning_rate=rate)),
     }
-    validation = {"eval_dataset_name": data / "validation_pairs.jsonl"}
-    stages = [Stage("sft", sft, offline(BASE_MODEL, "sft", 24, 20, 1e-4))]
+    stages = [Stage("sft", sft, offline(BASE_MODEL, "sft", batch_size=24, steps=20, learning_rate=1e-4))]
     if not frontier:  # real openings give too few pairs for a reward model, so there the classifier gives the reward
-        stages.append(Stage("reward_model", reward_model, offline(sft, "pairs", 16, 32, 1e-4) | validation))
+        flags = offline(sft, "pairs", batch_size=16, steps=32, learning_rate=1e-4)
+        flags["eval_dataset_name"] = data / "validation_pairs.jsonl"
+        stages.append(Stage("reward_model", reward_model, flags))
     for script, (beta_flag, flags) in methods.items():
-        for beta in BETAS[script] if frontier else BETAS[script][1:2]:
-            folder = out / (f"{script}-{beta}" if frontier else script)
-            stages.append(Stage(script, folder, flags | {beta_flag: beta}))
+        if frontier:
+            for beta in BETAS[script]:
+                stages.append(Stage(script, out / f"{script}-{beta}", flags | {beta_flag: beta}))
+        else:
+            _, middle, _ = BETAS[script]
+            stages.append(Stage(script, out / script, flags | {beta_flag: middle}))
     return stages

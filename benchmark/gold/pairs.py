@@ -35,18 +35,21 @@ def best_and_worst(row: Row, summaries: list[str]) -> Row | None:
     scores = gold(summaries, [row["keywords"]] * len(summaries), [row["idf"]] * len(summaries))
     if len(set(scores)) < 2:
         return None
-    chosen, rejected = (summaries[scores.index(end(scores))] for end in (max, min))
+    chosen = summaries[scores.index(max(scores))]
+    rejected = summaries[scores.index(min(scores))]
     return {"prompt": row["prompt"], "chosen": chosen, "rejected": rejected}
 
 
 def make_pairs(args: Args, policy: Policy, rows: list[Row]) -> list[Row]:
-    tokenizer, stops, k = policy.tokenizer, policy.stop_ids, args.num_samples
-    prompts = tokenizer([row["prompt"] for row in rows]).input_ids
-    samples = sample(policy.model, prompts, k, args.response_length, args.temperature, stops, args.seed)
+    k = args.num_samples
+    prompts = policy.tokenizer([row["prompt"] for row in rows]).input_ids
+    samples = sample(policy.model, prompts, k, args.response_length, args.temperature, policy.stop_ids, args.seed)
     pairs = []
     for i, row in enumerate(rows):
-        finished = [ids[:-1] for ids in samples[i * k : (i + 1) * k] if ids[-1] in stops]
-        if pair := best_and_worst(row, [tokenizer.decode(ids) for ids in finished if ids]):
+        finished = [ids[:-1] for ids in samples[i * k : (i + 1) * k] if ids[-1] in policy.stop_ids]
+        summaries = [policy.tokenizer.decode(ids) for ids in finished if ids]
+        pair = best_and_worst(row, summaries)
+        if pair:
             pairs.append(pair)
     return pairs
 
@@ -57,7 +60,8 @@ def main(args: Args) -> None:
     policy = Policy(args.sft_model_path, "float32")
     for split, path in {"train": args.train, "validation": args.validation}.items():
         rows = read_rows(path)
-        if not (pairs := make_pairs(args, policy, rows)):
+        pairs = make_pairs(args, policy, rows)
+        if not pairs:
             sys.exit(f"error: no post of {path} got two finished summaries with different scores: train SFT for longer")
         write_rows(args.out / f"{split}.jsonl", pairs)
         print(f"{args.out / split}.jsonl: {len(pairs)} pairs from {len(rows)} posts, labelled by a program")

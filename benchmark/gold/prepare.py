@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import datasets
 import tyro
+from transformers import PreTrainedTokenizerBase
 
 from benchmark import stats
 from benchmark.files import Row, write_rows
@@ -49,7 +49,8 @@ class Args:
 
 def whole_post(row: Row) -> Row:
     prompt = f"TITLE: {row['title']}\n\nPOST: {row['post']}"
-    summary, title = spaced(row["summary"].strip()), spaced(row["title"])  # the title is a baseline's summary
+    summary = spaced(row["summary"].strip())
+    title = spaced(row["title"])  # the title is a baseline's summary
     return {"prompt": prompt, "completion": summary, "title": title, "post": row["post"]}
 
 
@@ -58,36 +59,44 @@ def split_posts(source: str, args: Args) -> dict[str, list[Row]]:
     limits = {"train": args.max_train_rows, "validation": args.max_validation_rows + args.max_test_rows}
     posts = read_splits(source, whole_post, dict(limits))
     seen = {row["post"] for row in posts["train"]}
-    unseen = list({row["post"]: row for row in posts["validation"] if row["post"] not in seen}.values())
+    unseen_by_post = {row["post"]: row for row in posts["validation"] if row["post"] not in seen}
+    unseen = list(unseen_by_post.values())
     cut = min(args.max_validation_rows, len(unseen) // 2)
     if not cut:
         sys.exit(f"error: {source} needs at least two validation posts that are not training posts")
     return {"train": posts["train"], "validation": unseen[:cut], "test": unseen[cut:]}
 
 
-def shorten(tokenizer: Any, text: str, length: int) -> str:
+def shorten(tokenizer: PreTrainedTokenizerBase, text: str, length: int) -> str:
     """The text up to the end of its `length`th token."""
     offsets = tokenizer(text, return_offsets_mapping=True, verbose=False).offset_mapping
-    return text[: offsets[:length][-1][1]].rstrip()
+    _, end = offsets[:length][-1]
+    return text[:end].rstrip()
+
+
+def with_interval(wins: list[float]) -> str:
+    rate, low, high = stats.rate(wins)
+    return f"{rate:.1%} [{low:.1%}, {high:.1%}]"
 
 
 def agreement(source: str, find_keywords: Callable[[str], Row]) -> Row:
     """How often the gold scorer, and length alone, prefer the summary that people chose. A tie counts half."""
     converter = tldr_comparison(lambda subreddit, title, post: f"{title}\n{post}")
     pairs = read_splits(source, converter, {"train": 1, "validation": MAX_COMPARISONS})["validation"]
-    by_gold, by_length = [], []
+    by_gold = []
+    by_length = []
     for pair in pairs:
-        summaries = [pair["chosen"], pair["rejected"]]
-        columns = {name: [value] * 2 for name, value in find_keywords(pair["prompt"]).items()}
-        by_gold.append(stats.win(*gold(summaries, **columns)))
-        by_length.append(stats.win(*(len(words(summary)) for summary in summaries)))
-    rate = "{:.1%} [{:.1%}, {:.1%}]".format
-    return {"pairs": len(pairs), "gold": rate(*stats.rate(by_gold)), "length": rate(*stats.rate(by_length))}
+        post = find_keywords(pair["prompt"])
+        [chosen_score] = gold([pair["chosen"]], [post["keywords"]], [post["idf"]])
+        [rejected_score] = gold([pair["rejected"]], [post["keywords"]], [post["idf"]])
+        by_gold.append(stats.win(chosen_score, rejected_score))
+        by_length.append(stats.win(len(words(pair["chosen"])), len(words(pair["rejected"]))))
+    return {"pairs": len(pairs), "gold": with_interval(by_gold), "length": with_interval(by_length)}
 
 
 def main(args: Args) -> None:
-    for name, value in vars(args).items():
-        if name.startswith("max_") and value < 1:
+    for name in ("max_post_length", "max_summary_length", "max_train_rows", "max_validation_rows", "max_test_rows"):
+        if getattr(args, name) < 1:
             sys.exit(f"error: --{name} must be at least 1")
     datasets.disable_progress_bars()
     posts, comparisons = tldr_sources(args.data)
@@ -100,7 +109,8 @@ def main(args: Args) -> None:
     for split, rows in splits.items():
         for row in rows:
             row["prompt"] = shorten(tokenizer, row["prompt"], args.max_post_length) + CUE
-            row |= find_keywords(f"{row['title']}\n{row.pop('post')}")
+            post = row.pop("post")
+            row |= find_keywords(f"{row['title']}\n{post}")
         write_rows(args.out / f"{split}.jsonl", rows)
         print(f"{args.out / split}.jsonl: {len(rows)} rows")
     for split in ("train", "validation"):

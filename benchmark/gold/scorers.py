@@ -5,10 +5,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from benchmark.files import Row
 
@@ -27,7 +26,9 @@ def trigrams(text: str) -> list[tuple[str, ...]]:
 
 def keyword_finder(corpus: list[str]) -> Callable[[str], Row]:
     """A function from a post to the two columns that `gold` reads: its distinct words, and their IDF in `corpus`."""
-    counts = Counter(word for text in corpus for word in set(words(text)))
+    counts: Counter[str] = Counter()
+    for text in corpus:
+        counts.update(set(words(text)))
 
     def columns(post: str) -> Row:
         keywords = sorted(set(words(post)))
@@ -37,7 +38,7 @@ def keyword_finder(corpus: list[str]) -> Callable[[str], Row]:
     return columns
 
 
-def gold(completions: list[str], keywords: list[list[str]], idf: list[list[float]], **columns: Any) -> list[float]:
+def gold(completions: list[str], keywords: list[list[str]], idf: list[list[float]], **columns: object) -> list[float]:
     """5 × the summed IDF of the distinct words that a summary shares with the whole post ÷ (its words + 25)."""
     scores = []
     for summary, post_words, weights in zip(completions, keywords, idf, strict=True):
@@ -47,17 +48,19 @@ def gold(completions: list[str], keywords: list[list[str]], idf: list[list[float
     return scores
 
 
-def copy_rate(prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
+def copy_rate(prompts: list[str], completions: list[str], **columns: object) -> list[float]:
     """The share of a summary's word trigrams that stand in its prompt."""
     rates = []
     for prompt, summary in zip(prompts, completions, strict=True):
-        ours, theirs = trigrams(summary), set(trigrams(prompt))
-        rates.append(sum(trigram in theirs for trigram in ours) / max(len(ours), 1))
+        in_prompt = set(trigrams(prompt))
+        in_summary = trigrams(summary)
+        copied = [trigram for trigram in in_summary if trigram in in_prompt]
+        rates.append(len(copied) / max(len(in_summary), 1))
     return rates
 
 
 @functools.cache
-def encoder() -> tuple[Any, Any]:
+def encoder() -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     return AutoModel.from_pretrained(ENCODER), AutoTokenizer.from_pretrained(ENCODER)
 
 
@@ -67,12 +70,14 @@ def embed(texts: tuple[str, ...]) -> torch.Tensor:
     """[texts, width]: the sum of each text's token states, which points where their mean does."""
     model, tokenizer = encoder()
     vectors = torch.zeros(len(texts), model.config.hidden_size)
-    for batch in torch.tensor([len(text) for text in texts]).argsort().split(BATCH_SIZE):  # little padding
+    by_length = torch.tensor([len(text) for text in texts]).argsort()  # for little padding
+    for batch in by_length.split(BATCH_SIZE):
         inputs = tokenizer([texts[i] for i in batch], padding=True, truncation=True, return_tensors="pt")
-        vectors[batch] = (model(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
+        states = model(**inputs).last_hidden_state  # [batch, tokens, width]
+        vectors[batch] = (states * inputs.attention_mask[..., None]).sum(1)
     return vectors
 
 
-def similarity(completions: list[str], completion: list[str], **columns: Any) -> list[float]:
+def similarity(completions: list[str], completion: list[str], **columns: object) -> list[float]:
     """The cosine between a summary's sentence embedding and that of the author's own, the column `completion`."""
     return torch.cosine_similarity(embed(tuple(completion)), embed(tuple(completions))).tolist()
