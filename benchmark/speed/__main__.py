@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import tyro
+from transformers import PreTrainedTokenizerFast
 
 from benchmark.speed import machine, plans, report, workload
 from benchmark.speed.arithmetic import GROUPED, RLOO_K, SHAPES
@@ -43,34 +44,47 @@ class Args(Options):
     def check(self) -> None:
         super().check()
         for flag in ("batch_size", "updates", "rounds"):
-            if getattr(self, flag) is not None and getattr(self, flag) < 1:
+            value = getattr(self, flag)
+            if value is not None and value < 1:
                 sys.exit(f"error: --{flag} must be at least 1")
-        if min(self.grpo_sizes) < 2 or self.grpo_sizes[0] > workload.PROMPT_LENGTH:
+        grpo_prompt_length, _, _ = self.grpo_sizes
+        if min(self.grpo_sizes) < 2 or grpo_prompt_length > workload.PROMPT_LENGTH:
             sys.exit(f"error: --grpo_sizes must be at least 2 each, and the prompt at most {workload.PROMPT_LENGTH}")
         for script in set(GROUPED) & set(self.scripts):
-            if (size := self.default_plan(script).batch_size) % self.k(script):
-                sys.exit(f"error: {script} needs a --batch_size that {self.k(script)} divides, not {size}")
+            batch_size = self.default_plan(script).batch_size
+            if batch_size % self.k(script) != 0:
+                sys.exit(f"error: {script} needs a --batch_size that {self.k(script)} divides, not {batch_size}")
         for script, sizes in self.micro_batches.items():
-            if script not in self.scripts or any(
-                size < 1 or self.default_plan(script).batch_size % size for size in sizes
-            ):
-                sys.exit(f"error: --micro_batches {script} needs one of --scripts, and two sizes that divide its batch")
+            problem = f"error: --micro_batches {script} needs one of --scripts, and two sizes that divide its batch"
+            if script not in self.scripts:
+                sys.exit(problem)
+            batch_size = self.default_plan(script).batch_size
+            if any(size < 1 or batch_size % size != 0 for size in sizes):
+                sys.exit(problem)
 
     def k(self, script: str) -> int:
-        return self.grpo_sizes[2] if script == "grpo" else RLOO_K
+        _, _, grpo_k = self.grpo_sizes
+        return grpo_k if script == "grpo" else RLOO_K
 
     def plan(self, script: str) -> plans.Plan:
         plan = self.default_plan(script)
-        if sizes := self.micro_batches.get(script):
-            return replace(plan, ours=[Setting(sizes[0])], peer=[Setting(sizes[1])])
+        if script in self.micro_batches:
+            ours, peer = self.micro_batches[script]
+            return replace(plan, ours=[Setting(ours)], peer=[Setting(peer)])
         return plan
 
     def default_plan(self, script: str) -> plans.Plan:
-        plan, k = plans.CPU_PLANS[script], self.k(script)
+        k = self.k(script)
+        if self.batch_size:
+            return plans.search_plan(script, self.batch_size, k)
         if torch.cuda.is_available():
-            return plans.search_plan(script, self.batch_size or plans.GPU_BATCH_SIZE, k)
-        size = self.batch_size or (k if script == "grpo" else plan.batch_size)
-        return plans.search_plan(script, size, k) if self.search or self.batch_size else replace(plan, batch_size=size)
+            return plans.search_plan(script, plans.GPU_BATCH_SIZE, k)
+        plan = plans.CPU_PLANS[script]
+        if script == "grpo":
+            plan = replace(plan, batch_size=k)
+        if self.search:
+            return plans.search_plan(script, plan.batch_size, k)
+        return plan
 
 
 def attempt(side: str, runner: Callable[[Job], Run], job: Job) -> list[Run]:
@@ -87,47 +101,81 @@ def attempt(side: str, runner: Callable[[Job], Run], job: Job) -> list[Run]:
             raise
         print("failed:", *str(failure).splitlines()[-3:])
         return []
-    print(f"{', '.join(f'{s:.2f} s' for s in run.seconds)}, {run.peak_bytes / report.MIB:,.0f} MiB", flush=True)
+    times = ", ".join(f"{seconds:.2f} s" for seconds in run.seconds)
+    print(f"{times}, {run.peak_bytes / report.MIB:,.0f} MiB", flush=True)
     return [run]
 
 
-def compare(script: str, folder: Path, tokenizer: Any, args: Args) -> report.Result:
-    plan, rows, k, rate = args.plan(script), folder / "batch.jsonl", args.k(script), machine.matmul_rate(args.bf16)
-    job = Job(script, str(folder), str(rows), plan.batch_size, plans.lean(script, k), 1 + args.updates, args.bf16)
-    job = replace(job, k=k, flags=args.flags)
+def alternate(job: Job, plan: plans.Plan, args: Args) -> tuple[list[Run], list[Run]]:
+    """Our runs and TRL's, taken in turns: at every setting, and then each side's fastest under torch.compile."""
+    half = replace(job, updates=1 + math.ceil(args.updates / 2))
+    ours: list[Run] = []
+    peers: list[Run] = []
+    for _ in range(args.rounds):
+        for our_setting, peer_setting in zip_longest(plan.ours, plan.peer):
+            if our_setting:
+                ours += attempt("ours", run_ours, replace(half, setting=our_setting))
+            if peer_setting:
+                peers += attempt("TRL", run_peer, replace(job, setting=peer_setting))
+    if not ours or not peers:
+        side = "TRL" if ours else job.script
+        sys.exit(f"error: no setting of {side} fits the GPU at --batch_size {plan.batch_size}")
+    our_best = report.fastest(ours).setting
+    peer_best = report.fastest(peers).setting
+    if args.compile:
+        ours += attempt("ours", run_ours, replace(job, setting=replace(our_best, compiled=True)))
+        peers += attempt("TRL", run_peer, replace(job, setting=replace(peer_best, compiled=True)))
+    ours += attempt("ours", run_ours, replace(half, setting=our_best))  # a change of the machine's pace shows in this
+    return ours, peers
+
+
+def run_peer_on_longest_rows(job: Job, batch: list[workload.Example]) -> list[Run]:
+    """At one row a time, the longest rows set the peak of memory."""
+    if job.script in GROUPED:
+        longest = batch[-1:]
+        batch_size = job.k
+    else:
+        longest = batch[-2:]
+        batch_size = len(longest)
+    workload.save_batch(longest, Path(job.rows))
+    return attempt("TRL on the longest rows", run_peer, replace(job, batch_size=batch_size, updates=2))
+
+
+def compare(script: str, folder: Path, tokenizer: PreTrainedTokenizerFast, args: Args) -> report.Result:
+    plan = args.plan(script)
+    k = args.k(script)
+    lean_setting = plans.lean(script, k)
+    matmul_rate = machine.matmul_rate(args.bf16)
+    job = Job(
+        script,
+        models=str(folder),
+        rows=str(folder / "batch.jsonl"),
+        batch_size=plan.batch_size,
+        setting=lean_setting,
+        updates=1 + args.updates,
+        bf16=args.bf16,
+        k=k,
+        flags=args.flags,
+    )
     if script == "grpo":
-        job = replace(job, models=str(folder / "endless"), response_length=args.grpo_sizes[1])
-        examples = workload.long_examples(folder, tokenizer, args.grpo_sizes[0], [job.response_length] * k)
+        prompt_length, response_length, _ = args.grpo_sizes
+        job = replace(job, models=str(folder / "endless"), response_length=response_length)
+        examples = workload.long_examples(folder, tokenizer, prompt_length, [response_length] * k)
     else:
         examples = workload.examples_for(script, folder, tokenizer)
     workload.save_models(SHAPES[args.model], tokenizer, Path(job.models), countdown=script != "grpo")
     torch.cuda.empty_cache()  # the runs get the whole GPU
     batch = workload.choose(script, examples, plan.batch_size)
-    lengths = workload.save_batch(batch, rows)
+    lengths = workload.save_batch(batch, Path(job.rows))
 
-    half = replace(job, updates=1 + math.ceil(args.updates / 2))
-    ours: list[Run] = []
-    peers: list[Run] = []
-    for our_setting, peer_setting in list(zip_longest(plan.ours, plan.peer)) * args.rounds:
-        ours += attempt("ours", run_ours, replace(half, setting=our_setting)) if our_setting else []
-        peers += attempt("TRL", run_peer, replace(job, setting=peer_setting)) if peer_setting else []
-    if not ours or not peers:
-        sys.exit(f"error: no setting of {'TRL' if ours else script} fits the GPU at --batch_size {plan.batch_size}")
-    best = report.fastest(ours).setting
-    if args.compile:
-        ours += attempt("ours", run_ours, replace(job, setting=replace(best, compiled=True)))
-        peers += attempt("TRL", run_peer, replace(job, setting=replace(report.fastest(peers).setting, compiled=True)))
-    ours += attempt("ours", run_ours, replace(half, setting=best))  # a change of the machine's pace shows in this
-    rate = max(rate, machine.matmul_rate(args.bf16))
+    ours, peers = alternate(job, plan, args)
+    matmul_rate = max(matmul_rate, machine.matmul_rate(args.bf16))
     torch.cuda.empty_cache()
 
     lean: list[Run] = []
-    if job.setting not in plan.peer and script not in args.micro_batches:
-        longest = batch[-1:] if script in GROUPED else batch[-2:]  # at one row a time, these set the peak
-        workload.save_batch(longest, rows)
-        size = k if script in GROUPED else len(longest)
-        lean = attempt("TRL on the longest rows", run_peer, replace(job, batch_size=size, updates=2))
-    result = report.summarize(script, SHAPES[args.model], lengths, ours, peers, lean, rate)
+    if lean_setting not in plan.peer and script not in args.micro_batches:
+        lean = run_peer_on_longest_rows(job, batch)
+    result = report.summarize(script, SHAPES[args.model], lengths, ours, peers, lean, matmul_rate)
     return result | {"batch_size": plan.batch_size, "model": args.model, "bf16": args.bf16}
 
 
@@ -141,10 +189,8 @@ def main(args: Args) -> None:
         folder = Path(scratch)
         tokenizer = workload.prepare(args.data, folder, SHAPES[args.model].vocabulary)
         hardware = machine.describe()
-        heading = (
-            f"Seconds per update, as median [least, most], at the {args.model} shape"
-            f" in {'bf16' if args.bf16 else 'fp32'}. {hardware}."
-        )
+        precision = "bf16" if args.bf16 else "fp32"
+        heading = f"Seconds per update, as median [least, most], at the {args.model} shape in {precision}. {hardware}."
         for script in args.scripts:
             results[script] = compare(script, folder, tokenizer, args) | {"hardware": hardware}
             report.write(results, heading, args.out)

@@ -17,7 +17,11 @@ class Shape:
     vocabulary: int
 
 
-SHAPES = {"tiny": Shape(2, 64, 2, 16384), "pythia-70m": Shape(6, 512, 8, 50304), "pythia-1b": Shape(16, 2048, 8, 50304)}
+SHAPES = {
+    "tiny": Shape(layers=2, hidden=64, heads=2, vocabulary=16384),
+    "pythia-70m": Shape(layers=6, hidden=512, heads=8, vocabulary=50304),
+    "pythia-1b": Shape(layers=16, hidden=2048, heads=8, vocabulary=50304),
+}
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,16 @@ def padding_share(script: str, lengths: Lengths, computed: Tokens) -> float:
 
 def flops(shape: Shape, lengths: Lengths, backbone: Tokens, head_positions: float) -> float:
     """A backward pass costs two forward passes. `head_positions` is already in units of forward passes."""
-    attended = sum(p * (p + 1) / 2 + sum(r * p + r * (r + 1) / 2 for r in responses) for p, responses in lengths)
+    attended = 0.0  # pairs of a token and a position that it attends to
+    for prompt, responses in lengths:
+        attended += prompt * (prompt + 1) / 2
+        for response in responses:
+            attended += response * prompt + response * (response + 1) / 2
     context = attended / batch_tokens(lengths)
     per_token = shape.layers * (24 * shape.hidden**2 + 4 * shape.hidden * context)
-    return per_token * (3 * backbone.train + backbone.inference) + 2 * shape.hidden * shape.vocabulary * head_positions
+    backbone_flops = per_token * (3 * backbone.train + backbone.inference)
+    head_flops = 2 * shape.hidden * shape.vocabulary * head_positions
+    return backbone_flops + head_flops
 
 
 def useful_flops(script: str, shape: Shape, lengths: Lengths) -> float:
@@ -91,11 +101,16 @@ def useful_flops(script: str, shape: Shape, lengths: Lengths) -> float:
 
 def gpu_flop_ratio(script: str, shape: Shape, lengths: Lengths, ours: Tokens, peer: Tokens) -> float:
     """TRL's FLOPs over ours at `shape`, from the backbone tokens of both and the heads as they run on a GPU."""
-    passes, responses = PASSES[script], response_tokens(lengths)
+    passes = PASSES[script]
+    responses = response_tokens(lengths)
     # A chunked head reads response positions only, and repeats its forward pass during the backward pass.
     chunked = (4 * passes.head_train + passes.head_inference) * responses
-    our_head = chunked + (responses if script == "ppo" else 0)  # the pass for old log-probabilities
-    peer_head: float = chunked + (responses if script == "rloo" else 0)  # the same, in TRL's RLOO
+    our_head = chunked
+    if script == "ppo":
+        our_head += responses  # the pass for old log-probabilities
+    peer_head: float = chunked
+    if script == "rloo":
+        peer_head += responses  # the same, in TRL's RLOO
     if script in ("online_dpo", "ppo"):  # these two build the logits at every position, in training and the reference
         peer_head = (3 * passes.head_train + 1) * peer.train / passes.train + responses
     return flops(shape, lengths, peer, peer_head) / flops(shape, lengths, ours, our_head)

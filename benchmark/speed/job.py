@@ -19,9 +19,14 @@ class Setting:
     compiled: bool = False
 
     def __str__(self) -> str:
-        rollout = f", rollout {self.rollout_batch}" if self.rollout_batch else ""
-        switches = ", checkpointing" * self.checkpointing + ", compiled" * self.compiled
-        return f"micro-batch {self.micro_batch}{rollout}{switches}"
+        parts = [f"micro-batch {self.micro_batch}"]
+        if self.rollout_batch:
+            parts.append(f"rollout {self.rollout_batch}")
+        if self.checkpointing:
+            parts.append("checkpointing")
+        if self.compiled:
+            parts.append("compiled")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,16 @@ python benchmark/speed/peer.py JOB_AS_JSON OUTPUT_DIR
 
 import json
 import sys
-from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, Trainer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+    Trainer,
+)
 
 from benchmark.speed.arithmetic import GROUPED, PPO_EPOCHS
 from benchmark.speed.job import GRPO_KL_COEF, OPTIMIZER, Job, Setting
@@ -24,8 +29,8 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
     dataset = Dataset.from_json(job.rows)
     frozen = torch.bfloat16 if job.bf16 else torch.float32
     rollout_batch = job.setting.rollout_batch or job.batch_size
-    shared: dict[str, Any] = {"processing_class": tokenizer, "train_dataset": dataset}
-    config: dict[str, Any] = {
+    shared: dict[str, object] = {"processing_class": tokenizer, "train_dataset": dataset}
+    config: dict[str, object] = {
         **OPTIMIZER,
         "output_dir": output_dir,
         "per_device_train_batch_size": job.setting.micro_batch,
@@ -44,10 +49,10 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
         "disable_tqdm": True,
     }
 
-    def policy(dtype: torch.dtype = torch.float32) -> Any:
+    def policy(dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         return AutoModelForCausalLM.from_pretrained(f"{job.models}/policy", dtype=dtype)
 
-    def scorer(dtype: torch.dtype = torch.float32) -> Any:
+    def scorer(dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         return AutoModelForSequenceClassification.from_pretrained(f"{job.models}/reward", dtype=dtype)
 
     if job.script == "sft":
@@ -58,8 +63,10 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
         return trl.DPOTrainer(policy(), policy(frozen), args=trl.DPOConfig(max_length=MAX_LENGTH, **config), **shared)
     config["temperature"] = TEMPERATURE
     if job.script in GROUPED:
-        config |= {"num_generations": job.k, "max_completion_length": job.response_length}
-        config |= {"generation_batch_size": rollout_batch, "shuffle_dataset": False}
+        config["num_generations"] = job.k
+        config["max_completion_length"] = job.response_length
+        config["generation_batch_size"] = rollout_batch
+        config["shuffle_dataset"] = False
         config["model_init_kwargs"] = {"dtype": frozen}  # read for the reference alone, since the policy comes loaded
     if job.script == "rloo":
         return trl.RLOOTrainer(policy(), scorer(frozen), args=trl.RLOOConfig(**config), **shared)
@@ -84,8 +91,9 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
     )
     tokenizer.padding_side = "left"
     prompts = Dataset.from_dict({"input_ids": tokenizer(list(dataset["prompt"]))["input_ids"]})
-    models = policy(), policy(frozen), scorer(frozen)
-    trainer = PPOTrainer(args, tokenizer, *models, prompts, value_model=scorer(), eval_dataset=prompts)
+    trainer = PPOTrainer(
+        args, tokenizer, policy(), policy(frozen), scorer(frozen), prompts, value_model=scorer(), eval_dataset=prompts
+    )
     # Each of our batches is the last of its epoch, where accelerate would step after every micro-batch.
     trainer.accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
     return trainer
@@ -93,4 +101,5 @@ def build_trainer(job: Job, output_dir: str) -> Trainer:
 
 if __name__ == "__main__":
     fields = json.loads(sys.argv[1])
-    build_trainer(Job(**{**fields, "setting": Setting(**fields["setting"])}), sys.argv[2]).train()
+    fields["setting"] = Setting(**fields["setting"])
+    build_trainer(Job(**fields), output_dir=sys.argv[2]).train()

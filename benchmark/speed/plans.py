@@ -29,14 +29,24 @@ GPU_BATCH_SIZE = 64
 
 def lean(script: str, k: int) -> Setting:
     """The peer's least memory. Online DPO generates without a cache under checkpointing, and PPO ignores the option."""
-    rollout_batch = k if script in GROUPED else 1 if script == "ppo" else None
-    return Setting(1, rollout_batch, checkpointing=script not in ("online_dpo", "ppo"))
+    if script in GROUPED:
+        return Setting(1, rollout_batch=k, checkpointing=True)
+    if script == "ppo":
+        return Setting(1, rollout_batch=1)
+    if script == "online_dpo":
+        return Setting(1)
+    return Setting(1, checkpointing=True)
 
 
 def search_plan(script: str, batch_size: int, k: int) -> Plan:
     """Every power of two that divides the batch, as micro-batch of both sides and as the peer's rollout batch."""
     sizes = [2**n for n in range(batch_size.bit_length()) if batch_size % 2**n == 0]
-    ours, peer = [Setting(size) for size in sizes], [Setting(size) for size in sizes]
-    if least := lean(script, k).rollout_batch:
-        peer += [Setting(size, math.lcm(size, least)) for size in sizes if math.lcm(size, least) < batch_size]
+    ours = [Setting(size) for size in sizes]
+    peer = [Setting(size) for size in sizes]
+    least_rollout_batch = lean(script, k).rollout_batch
+    if least_rollout_batch:
+        for size in sizes:
+            rollout_batch = math.lcm(size, least_rollout_batch)
+            if rollout_batch < batch_size:
+                peer.append(Setting(size, rollout_batch))
     return Plan(batch_size, ours, peer)

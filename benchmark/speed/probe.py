@@ -22,7 +22,9 @@ def take_memory() -> dict[str, int]:
         return memory
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     Path("/proc/self/clear_refs").write_text("5")  # Linux restarts VmHWM
-    return {"held": 1024 * int(status["VmRSS"].split()[0]), "peak": 1024 * int(status["VmHWM"].split()[0])}
+    held_kib = int(status["VmRSS"].split()[0])
+    peak_kib = int(status["VmHWM"].split()[0])
+    return {"held": 1024 * held_kib, "peak": 1024 * peak_kib}
 
 
 def clock() -> float:
@@ -32,13 +34,16 @@ def clock() -> float:
 
 
 def main() -> None:
-    output, sys.argv = Path(sys.argv[1]), sys.argv[2:]
+    output = Path(sys.argv[1])
+    sys.argv = sys.argv[2:]
     tokens = {"train": 0, "inference": 0}  # running totals
-    steps, embed = [], torch.nn.Embedding.forward
+    steps = []
+    embed = torch.nn.Embedding.forward
 
     def count(layer: torch.nn.Embedding, ids: torch.Tensor) -> torch.Tensor:  # a GPT-NeoX backbone has exactly one
         if not torch.compiler.is_compiling():  # or each new total would be compiled anew
-            tokens["train" if torch.is_grad_enabled() else "inference"] += ids.numel()
+            kind = "train" if torch.is_grad_enabled() else "inference"
+            tokens[kind] += ids.numel()
         return embed(layer, ids)
 
     def record(*_: object) -> None:

@@ -4,60 +4,86 @@ import json
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from string import Formatter
 
 from matplotlib.figure import Figure
 
 from benchmark.markdown import table as markdown_table
 from benchmark.speed import arithmetic
 from benchmark.speed.arithmetic import SHAPES, Lengths, Shape
+from benchmark.speed.job import Setting
 from benchmark.speed.runs import Run, peer_version
 
 AIMS = {"sft": 3.3, "reward_model": 1.8, "dpo": 6.0, "rloo": 5.0, "online_dpo": 3.0, "ppo": 2.0, "grpo": 1.7}
 MIB = 2**20
 
-Result = dict[str, Any]
+Result = dict[str, object]  # a script's entry in speed.json or scaling.json
 
 
 def fastest(runs: list[Run]) -> Run:
     """The setting with the lowest median time, its runs pooled."""
-    pooled = []
-    for setting in dict.fromkeys(run.setting for run in runs):
-        same = [run for run in runs if run.setting == setting]
-        seconds, peak = [s for run in same for s in run.seconds], max(run.peak_bytes for run in same)
-        pooled.append(replace(same[0], seconds=seconds, peak_bytes=peak))  # the first compiled with an empty cache
+    by_setting: dict[Setting, list[Run]] = {}
+    for run in runs:
+        by_setting.setdefault(run.setting, []).append(run)
+    pooled = [pool(same) for same in by_setting.values()]
     return min(pooled, key=lambda run: median(run.seconds))
 
 
-def modes(runs: list[Run], peer_seconds: float) -> dict[str, Result | None]:
-    """One side's fastest setting without torch.compile, and with it."""
-    found: dict[str, Result | None] = {"eager": None, "compiled": None}
-    for name in found:
-        if own := [run for run in runs if run.setting.compiled == (name == "compiled")]:
-            run = fastest(own)
-            found[name] = {
-                "seconds": median(run.seconds),
-                "seconds_range": [min(run.seconds), max(run.seconds)],
-                "speedup": peer_seconds / median(run.seconds),
-                "compile_seconds": run.compile_seconds,
-                "peak_memory_mib": run.peak_bytes / MIB,
-            }
-    return found
+def pool(runs: list[Run]) -> Run:
+    """The runs of one setting as one. The time for compiling is that of the first, whose cache was empty."""
+    seconds = []
+    for run in runs:
+        seconds += run.seconds
+    return replace(runs[0], seconds=seconds, peak_bytes=max(run.peak_bytes for run in runs))
+
+
+def eager(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if not run.setting.compiled]
+
+
+def compiled(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.setting.compiled]
+
+
+def figures(runs: list[Run], peer_seconds: float) -> Result | None:
+    """Those of the fastest setting among `runs`, if there are any."""
+    if not runs:
+        return None
+    run = fastest(runs)
+    return {
+        "seconds": median(run.seconds),
+        "seconds_range": [min(run.seconds), max(run.seconds)],
+        "speedup": peer_seconds / median(run.seconds),
+        "compile_seconds": run.compile_seconds,
+        "peak_memory_mib": run.peak_bytes / MIB,
+    }
+
+
+def listing(side: str, runs: list[Run]) -> list[Result]:
+    return [
+        {"side": side, "setting": str(run.setting), "seconds": run.seconds, "peak_memory_mib": run.peak_bytes / MIB}
+        for run in runs
+    ]
 
 
 def summarize(
     script: str, shape: Shape, lengths: Lengths, ours: list[Run], peers: list[Run], lean: list[Run], matmul_rate: float
 ) -> Result:
     """The top-level figures are those of each side's fastest setting, compiled or not."""
-    our, peer = fastest(ours), fastest(peers)
-    tokens, peer_tokens = (fastest([run for run in side if not run.setting.compiled]).tokens for side in (ours, peers))
-    seconds, peer_seconds = median(our.seconds), median(peer.seconds)
+    our = fastest(ours)
+    peer = fastest(peers)
+    tokens = fastest(eager(ours)).tokens  # those of compiled code are not counted
+    peer_tokens = fastest(eager(peers)).tokens
+    seconds = median(our.seconds)
+    peer_seconds = median(peer.seconds)
     useful = arithmetic.useful_flops(script, shape, lengths)
     return {
         "speedup": peer_seconds / seconds,
         "aim": AIMS[script],
-        **modes(ours, peer_seconds),
-        **{f"peer_{name}": mode for name, mode in modes(peers, peer_seconds).items()},
+        "eager": figures(eager(ours), peer_seconds),
+        "compiled": figures(compiled(ours), peer_seconds),
+        "peer_eager": figures(eager(peers), peer_seconds),
+        "peer_compiled": figures(compiled(peers), peer_seconds),
         "seconds": seconds,
         "peer_seconds": peer_seconds,
         "seconds_range": [min(our.seconds), max(our.seconds)],
@@ -77,32 +103,41 @@ def summarize(
         "peer": f"TRL {peer_version(script)}",
         "setting": str(our.setting),
         "peer_setting": str(peer.setting),
-        "runs": [
-            {"side": side, "setting": str(run.setting), "seconds": run.seconds, "peak_memory_mib": run.peak_bytes / MIB}
-            for side, runs in {"ours": ours, "peer": peers, "peer, memory only": lean}.items()
-            for run in runs
-        ],
+        "runs": listing("ours", ours) + listing("peer", peers) + listing("peer, memory only", lean),
     }
+
+
+def cell(form: str, result: Result) -> str:
+    """A dash if the format string reads from a part of the result that was not measured."""
+    for _, field, _, _ in Formatter().parse(form):
+        if field:
+            key, _, _ = field.partition("[")
+            if result[key] is None:
+                return "–"
+    return form.format(**result)
 
 
 def table(columns: dict[str, str], results: dict[str, Result]) -> str:
     """A row for each script. `columns` maps a heading to a format string over a result's keys."""
-
-    def cell(form: str, result: Result) -> str:
-        return "–" if any(f"{{{key}[" in form for key in result if result[key] is None) else form.format(**result)
-
-    rows = [[script, *(cell(form, result) for form in columns.values())] for script, result in results.items()]
+    rows = []
+    for script, result in results.items():
+        cells = [cell(form, result) for form in columns.values()]
+        rows.append([script, *cells])
     return markdown_table(["Script", *columns], rows) + "\n"
 
 
+def spread(mode: str) -> str:
+    """The format string for median [least, most]."""
+    return "{MODE[seconds]:.2f} [{MODE[seconds_range][0]:.2f}, {MODE[seconds_range][1]:.2f}]".replace("MODE", mode)
+
+
 def markdown(results: dict[str, Result], machine: str) -> str:
-    spread = "{X[seconds]:.2f} [{X[seconds_range][0]:.2f}, {X[seconds_range][1]:.2f}]"
     time = {
         "Batch": "{batch_size}",
-        "Ours, s": spread.replace("X", "eager"),
-        "Ours compiled, s": spread.replace("X", "compiled"),
-        "TRL, s": spread.replace("X", "peer_eager"),
-        "TRL compiled, s": spread.replace("X", "peer_compiled"),
+        "Ours, s": spread("eager"),
+        "Ours compiled, s": spread("compiled"),
+        "TRL, s": spread("peer_eager"),
+        "TRL compiled, s": spread("peer_compiled"),
         "Speed-up over TRL's best": "**{eager[speedup]:.2f}×**",
         "with `--torch_compile`": "**{compiled[speedup]:.2f}×**",
         "Aim": "{aim:g}×",

@@ -11,7 +11,6 @@ from importlib.metadata import distributions
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 from benchmark.speed.arithmetic import PPO_EPOCHS, Tokens
 from benchmark.speed.job import GRPO_KL_COEF, OPTIMIZER, Job, Setting
@@ -40,15 +39,18 @@ def read_steps(job: Job, steps: list[dict[str, float]]) -> Run:
     if len(steps) != per_update * job.updates:
         raise SystemExit(f"{job.script} took {len(steps)} optimizer steps, not {per_update * job.updates}")
     ends = steps[per_update - 1 :: per_update]
-    spans = [{key: after[key] - before[key] for key in after} for before, after in pairwise(ends)]
+    spans = []
+    for before, after in pairwise(ends):
+        spans.append({key: after[key] - before[key] for key in after})
     counted = spans or ends  # a run of one update is not timed, but its tokens are counted
+    last_update = steps[-per_update:]
     return Run(
         job.setting,
-        [span["clock"] for span in spans],
-        Tokens(mean(span["train"] for span in counted), mean(span["inference"] for span in counted)),
-        max(step["peak"] for step in steps),
-        max(step["peak"] for step in steps[-per_update:]) - steps[-1]["held"],
-        steps[-1]["compiling"],
+        seconds=[span["clock"] for span in spans],
+        tokens=Tokens(mean(span["train"] for span in counted), mean(span["inference"] for span in counted)),
+        peak_bytes=max(step["peak"] for step in steps),
+        activation_bytes=max(step["peak"] for step in last_update) - steps[-1]["held"],
+        compile_seconds=steps[-1]["compiling"],
     )
 
 
@@ -72,30 +74,44 @@ def launch(job: Job, command: list[str], scratch: Path, env: dict[str, str]) -> 
 
 
 def our_flags(job: Job) -> list[str]:
-    flags: dict[str, Any] = {
+    model = "reward" if job.script == "reward_model" else "policy"
+    flags: dict[str, object] = {
         **OPTIMIZER,
-        "model_name_or_path": f"{job.models}/{'reward' if job.script == 'reward_model' else 'policy'}",
+        "model_name_or_path": f"{job.models}/{model}",
         "dataset_name": job.rows,
         "per_device_train_batch_size": job.setting.micro_batch,
         "gradient_accumulation_steps": job.accumulation,
         "max_prompt_length": PROMPT_LENGTH,
     }
     if job.script == "grpo":
-        flags |= {"reward_fn": "examples/rewards.py:twenty_words", "loss_type": "grpo", "kl_coef": GRPO_KL_COEF}
+        flags["reward_fn"] = "examples/rewards.py:twenty_words"
+        flags["loss_type"] = "grpo"
+        flags["kl_coef"] = GRPO_KL_COEF
     elif job.script in RESPONSES_PER_PROMPT:
-        flags |= {"reward_model_path": f"{job.models}/reward"}
+        flags["reward_model_path"] = f"{job.models}/reward"
     if job.script in (*RESPONSES_PER_PROMPT, "grpo"):
-        flags |= {"total_episodes": job.updates * job.batch_size}
-        flags |= {"response_length": job.response_length, "temperature": TEMPERATURE}
+        flags["total_episodes"] = job.updates * job.batch_size
+        flags["response_length"] = job.response_length
+        flags["temperature"] = TEMPERATURE
     else:
-        flags |= {"max_steps": job.updates, "max_length": MAX_LENGTH}
+        flags["max_steps"] = job.updates
+        flags["max_length"] = MAX_LENGTH
     if job.setting.rollout_batch:
-        flags |= {"local_rollout_forward_batch_size": job.setting.rollout_batch}
+        flags["local_rollout_forward_batch_size"] = job.setting.rollout_batch
     if job.script in ("rloo", "grpo", "ppo"):
-        flags |= {"num_ppo_epochs": PPO_EPOCHS if job.script == "ppo" else 1, "num_mini_batches": 1}
-        flags |= {"rloo": {"rloo_k": job.k}, "grpo": {"num_generations": job.k}}.get(job.script, {})
-    switches = ["--gradient_checkpointing"] * job.setting.checkpointing + ["--torch_compile"] * job.setting.compiled
-    return [f"--{name}={value}" for name, value in flags.items()] + switches + shlex.split(job.flags)
+        flags["num_ppo_epochs"] = PPO_EPOCHS if job.script == "ppo" else 1
+        flags["num_mini_batches"] = 1
+    if job.script == "rloo":
+        flags["rloo_k"] = job.k
+    if job.script == "grpo":
+        flags["num_generations"] = job.k
+
+    words = [f"--{name}={value}" for name, value in flags.items()]
+    if job.setting.checkpointing:
+        words.append("--gradient_checkpointing")
+    if job.setting.compiled:
+        words.append("--torch_compile")
+    return words + shlex.split(job.flags)
 
 
 def run_ours(job: Job, env: dict[str, str] | None = None) -> Run:
@@ -112,8 +128,8 @@ def install_peer(script: str) -> Path:
     """TRL alone, in a folder that only the peer's process imports from: both sides share every other library."""
     version = peer_version(script)
     folder = ROOT / ".venv-peers" / f"trl-{version}"
-    found = next(iter(distributions(name="trl", path=[str(folder), *sys.path])), None)  # the `dev` extra has one
-    if not found or found.version != version:
+    found = list(distributions(name="trl", path=[str(folder), *sys.path]))  # the `dev` extra has one
+    if not found or found[0].version != version:
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(folder), f"trl=={version}"]
         if subprocess.run(pip, check=False).returncode:
             raise SystemExit(f"could not install TRL {version}, which needs the network once: {' '.join(pip)}")

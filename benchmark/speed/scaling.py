@@ -33,7 +33,8 @@ LETTERS = Shape(layers=1, hidden=64, heads=1, vocabulary=512)  # padding depends
 # One thread each, since scripts run side by side. glibc hands freed tensors straight back, so resident means live.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 LIVE_MEMORY = ONE_THREAD | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-VOCABULARY, RESPONSES = SHAPES["pythia-1b"].vocabulary, 16  # the vocabulary and micro-batch of the online recipes
+VOCABULARY = SHAPES["pythia-1b"].vocabulary  # that of the online recipes
+RESPONSES = 16  # their micro-batch
 COLUMNS = {
     "Recipe's micro-batch / minibatch": "{recipe_micro_batch} / {recipe_batch_size}",
     "Padding": "{padding_share:.1%}",
@@ -48,13 +49,14 @@ COLUMNS = {
 
 def in_letters(example: workload.Example) -> workload.Example:
     """A row of the same token lengths for a tokenizer of single bytes, whose model has next to no head to compute."""
-    if len(example.row) == 1:
-        return replace(
-            example, row={"prompt": "p" * (example.prompt - 1) + workload.COUNTDOWN[example.responses[0]][0]}
-        )
     columns = [column for column in example.row if column != "prompt"]
-    responses = {column: column[0] * (n - 1) for column, n in zip(columns, example.responses, strict=True)}
-    return replace(example, row={"prompt": "p" * example.prompt, **responses})
+    if not columns:  # an online prompt, whose last token sets the length of its responses
+        countdown = workload.COUNTDOWN[example.responses[0]][0]
+        return replace(example, row={"prompt": "p" * (example.prompt - 1) + countdown})
+    row = {"prompt": "p" * example.prompt}
+    for column, length in zip(columns, example.responses, strict=True):
+        row[column] = column[0] * (length - 1)  # EOS is the last token
+    return replace(example, row=row)
 
 
 def measure(script: str, examples: list[workload.Example], folder: Path) -> report.Result:
@@ -68,7 +70,8 @@ def measure(script: str, examples: list[workload.Example], folder: Path) -> repo
     size = RESPONSES if script in ("sft", "rloo", "ppo") else RESPONSES // 2  # the others count pairs
     workload.save_batch(workload.choose(script, examples, size), rows)
     job = replace(job, batch_size=size, setting=Setting(size), updates=2)
-    narrow, wide = (run_ours(replace(job, models=str(folder / name)), LIVE_MEMORY) for name in ("x1", "x3"))
+    narrow = run_ours(replace(job, models=str(folder / "x1")), LIVE_MEMORY)
+    wide = run_ours(replace(job, models=str(folder / "x3")), LIVE_MEMORY)
 
     size = 2 * RLOO_K if script == "rloo" else 4
     batch = workload.choose(script, examples, size)
@@ -93,7 +96,8 @@ def measure(script: str, examples: list[workload.Example], folder: Path) -> repo
 
 def main(args: Options) -> None:
     args.check()
-    if not (scripts := [script for script in args.scripts if script in RECIPES]):
+    scripts = [script for script in args.scripts if script in RECIPES]
+    if not scripts:
         raise SystemExit("error: grpo has no TL;DR recipe to scale: see rloo, which batches in the same way")
     args.out.mkdir(parents=True, exist_ok=True)
     shape = SHAPES["tiny"]
@@ -103,11 +107,12 @@ def main(args: Options) -> None:
         workload.save_models(LETTERS, workload.train_tokenizer([], LETTERS.vocabulary), folder / "letters")
         for name, vocabulary in (("tiny", shape.vocabulary), ("x1", VOCABULARY), ("x3", 3 * VOCABULARY)):
             workload.save_models(replace(shape, vocabulary=vocabulary), tokenizer, folder / name)
-        with ThreadPoolExecutor(1 if torch.cuda.is_available() else len(os.sched_getaffinity(0))) as pool:
-            started = {
-                script: pool.submit(measure, script, workload.examples_for(script, folder, tokenizer), folder)
-                for script in reversed(scripts)  # the slowest first
-            }
+        workers = 1 if torch.cuda.is_available() else len(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(workers) as pool:
+            started = {}
+            for script in reversed(scripts):  # the slowest first
+                examples = workload.examples_for(script, folder, tokenizer)
+                started[script] = pool.submit(measure, script, examples, folder)
             results: dict[str, report.Result] = {script: started[script].result() for script in scripts}
     (args.out / "scaling.json").write_text(json.dumps(results, indent=2) + "\n")
     (args.out / "scaling.md").write_text(report.table(COLUMNS, results), encoding="utf-8")

@@ -19,8 +19,11 @@ from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, GPTNeoXForSequenceCl
 from benchmark.files import read_rows, write_rows
 from benchmark.speed.arithmetic import GROUPED, RLOO_K, Lengths, Shape
 
-EOS, PAD = "<|endoftext|>", "[PAD]"
-PROMPT_LENGTH, RESPONSE_LENGTH, MAX_LENGTH = 512, 53, 704
+EOS = "<|endoftext|>"
+PAD = "[PAD]"
+PROMPT_LENGTH = 512
+RESPONSE_LENGTH = 53
+MAX_LENGTH = 704
 TEMPERATURE = 0.7
 RESPONSES_PER_PROMPT = {"rloo": RLOO_K, "online_dpo": 2, "ppo": 1}
 COUNTDOWN = {n: [f"<{n}:{variant}>" for variant in range(4)] for n in range(1, RESPONSE_LENGTH + 1)}
@@ -30,12 +33,14 @@ COUNTDOWN_LOGIT = 18.0  # at TEMPERATURE, leaves about one chance in a million f
 @dataclass(frozen=True)
 class Example:
     row: dict[str, str]
-    prompt: int
-    responses: list[int]
+    prompt: int  # its length in tokens
+    responses: list[int]  # their lengths, EOS included
 
 
 def train_tokenizer(texts: list[str], vocabulary: int) -> PreTrainedTokenizerFast:
-    countdown = [token for tokens in COUNTDOWN.values() for token in tokens]
+    countdown = []
+    for tokens in COUNTDOWN.values():
+        countdown += tokens
     bpe = ByteLevelBPETokenizer()
     bpe.train_from_iterator(texts, vocabulary - len(countdown), show_progress=False, special_tokens=[EOS, PAD])
     bpe.add_tokens(countdown)
@@ -51,7 +56,8 @@ def prepare(data: Path, folder: Path, vocabulary: int) -> PreTrainedTokenizerFas
     train_tokenizer([], vocabulary).save_pretrained(uncut)
     flags = [f"--data={data}", f"--out={folder}", f"--tokenizer={uncut}", f"--max_prompt_length={sys.maxsize}"]
     command = [sys.executable, "-m", "benchmark.prepare", "tldr", *flags]
-    if status := subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+    status = subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode
+    if status != 0:
         raise SystemExit(status)  # it has said why
     rows = read_rows(folder / "sft" / "train.jsonl")
     return train_tokenizer([row["prompt"] + row["completion"] for row in rows], vocabulary)
@@ -60,11 +66,13 @@ def prepare(data: Path, folder: Path, vocabulary: int) -> PreTrainedTokenizerFas
 @torch.no_grad()
 def plant_countdown(policy: GPTNeoXForCausalLM, tokenizer: PreTrainedTokenizerFast) -> None:
     """Hidden unit n stands for "n tokens to go". It is so large that the layers' random output hardly turns it."""
-    embeddings, head = policy.get_input_embeddings().weight, policy.get_output_embeddings().weight
+    embeddings = policy.get_input_embeddings().weight
+    head = policy.get_output_embeddings().weight
     hidden = policy.config.hidden_size
     for n, tokens in COUNTDOWN.items():
+        following = COUNTDOWN[n - 1] if n > 1 else [EOS]
         embeddings[tokenizer.convert_tokens_to_ids(tokens), n] = 10.0 * hidden
-        head[tokenizer.convert_tokens_to_ids(COUNTDOWN.get(n - 1, [EOS])), n] = COUNTDOWN_LOGIT / hidden**0.5
+        head[tokenizer.convert_tokens_to_ids(following), n] = COUNTDOWN_LOGIT / hidden**0.5
 
 
 def save_models(shape: Shape, tokenizer: PreTrainedTokenizerFast, folder: Path, countdown: bool = True) -> None:
@@ -92,15 +100,21 @@ def save_models(shape: Shape, tokenizer: PreTrainedTokenizerFast, folder: Path, 
 
 def examples_for(script: str, prepared: Path, tokenizer: PreTrainedTokenizerFast) -> list[Example]:
     """The script's rows with their token counts, leaving out any that one side would cut or drop."""
-    pairs = script in ("reward_model", "dpo")
-    columns = ["chosen", "rejected"] if pairs else ["completion"]
-    longest = MAX_LENGTH - PROMPT_LENGTH if pairs else RESPONSE_LENGTH
-    rows = read_rows(prepared / ("preferences" if pairs else "sft") / "train.jsonl")
+    if script in ("reward_model", "dpo"):
+        rows = read_rows(prepared / "preferences/train.jsonl")
+        columns = ["chosen", "rejected"]
+        longest = MAX_LENGTH - PROMPT_LENGTH
+    else:
+        rows = read_rows(prepared / "sft/train.jsonl")
+        columns = ["completion"]
+        longest = RESPONSE_LENGTH
     ids = {column: tokenizer([row[column] for row in rows])["input_ids"] for column in ["prompt", *columns]}
     examples = []
     for i, row in enumerate(rows):
-        prompt, responses = len(ids["prompt"][i]), [len(ids[column][i]) + 1 for column in columns]
-        if prompt >= PROMPT_LENGTH or max(responses) > longest or len({row[c] for c in columns}) < len(columns):
+        prompt = len(ids["prompt"][i])
+        responses = [len(ids[column][i]) + 1 for column in columns]
+        is_tie = "chosen" in columns and row["chosen"] == row["rejected"]
+        if prompt >= PROMPT_LENGTH or max(responses) > longest or is_tie:
             continue
         if script in RESPONSES_PER_PROMPT:
             marked = {"prompt": row["prompt"] + COUNTDOWN[responses[0]][0]}
@@ -115,12 +129,15 @@ def long_examples(
 ) -> list[Example]:
     """The starts of posts, for GRPO. Its policy has no countdown, so it all but never stops."""
     posts = tokenizer([row["prompt"] for row in read_rows(prepared / "sft/train.jsonl")])["input_ids"]
-    return [Example({"prompt": tokenizer.decode(ids[:prompt])}, prompt, responses) for ids in posts if ids[prompt:]]
+    starts = [tokenizer.decode(ids[:prompt]) for ids in posts if len(ids) > prompt]
+    return [Example({"prompt": start}, prompt, responses) for start in starts]
 
 
 def choose(script: str, examples: list[Example], batch_size: int, typical: bool = True) -> list[Example]:
     """One global batch: at evenly spaced quantiles of length, so that a small one is typical too, or at random."""
-    count = batch_size // len(examples[0].responses) if examples and script in GROUPED else batch_size
+    count = batch_size
+    if examples and script in GROUPED:
+        count = batch_size // len(examples[0].responses)
     if count > len(examples):
         raise SystemExit(f"--data has {len(examples)} usable rows for {script}, and its batch takes {count}")
     if not typical:
