@@ -8,7 +8,7 @@ import ast
 import decimal
 import json
 import re
-from typing import Any
+from collections.abc import Callable
 
 # ---- A calculator, for chats -----------------------------------------------------------------------------------------
 
@@ -19,8 +19,8 @@ TOOLS = [{"type": "function", "function": FUNCTION}]  # for the dataset's `tools
 LONGEST = 200  # characters in an expression
 UNDEFINED = "error: undefined or too large"
 EXACT = decimal.Context(prec=40, Emin=-99, Emax=99)  # so 9**9**9 overflows at once
-UNARY: dict = {ast.UAdd: EXACT.plus, ast.USub: EXACT.minus}
-BINARY: dict = {
+UNARY: dict[type, Callable[[decimal.Decimal], decimal.Decimal]] = {ast.UAdd: EXACT.plus, ast.USub: EXACT.minus}
+BINARY: dict[type, Callable[[decimal.Decimal, decimal.Decimal], decimal.Decimal]] = {
     ast.Add: EXACT.add,
     ast.Sub: EXACT.subtract,
     ast.Mult: EXACT.multiply,
@@ -29,11 +29,13 @@ BINARY: dict = {
 }
 
 
-def calculator(completion: list[dict], **columns: Any) -> list[dict] | None:
+def calculator(completion: list[dict], **columns: object) -> list[dict] | None:
     """Answers each <tool_call> of the last turn, in the format of Qwen2.5 and Qwen3. A turn with none is the last."""
-    said = completion[-1]["content"].rpartition("</think>")[2]
+    _, _, said = completion[-1]["content"].rpartition("</think>")
     calls = re.findall(r"(?s)<tool_call>(.*?)</tool_call>", said)
-    return [{"role": "tool", "name": "calculator", "content": answer_call(call)} for call in calls] or None
+    if not calls:
+        return None
+    return [{"role": "tool", "name": "calculator", "content": answer_call(call)} for call in calls]
 
 
 def answer_call(call: str) -> str:
@@ -67,22 +69,24 @@ def evaluate(node: ast.expr) -> decimal.Decimal:
 ASK = "Guess:"  # a prompt ends with this too, and --stop_strings with a newline ends each guess
 
 
-def guessing_game(completion: str, secret: int | str, **columns: Any) -> str | None:
+def guessing_game(completion: str, secret: int | str, **columns: object) -> str | None:
     """Says whether the row's `secret` is higher or lower than the last guess."""
     guess = last_guess(completion)
     if guess is None:
         return f"Say a number.\n{ASK}"
     if guess == float(secret):
         return None
-    return f"{'Higher' if float(secret) > guess else 'Lower'}.\n{ASK}"
+    hint = "Higher" if float(secret) > guess else "Lower"
+    return f"{hint}.\n{ASK}"
 
 
-def guessed(completions: list[str], secret: list, **columns: Any) -> list[float]:
+def guessed(completions: list[str], secret: list[int | str], **columns: object) -> list[float]:
     """The game's reward function: 1 if the last guess is right."""
     return [float(last_guess(text) == float(truth)) for text, truth in zip(completions, secret, strict=True)]
 
 
 def last_guess(completion: str) -> float | None:
     """A turn's last number, so that listing many wins nothing."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", completion.rpartition(ASK)[2])
+    _, _, last_turn = completion.rpartition(ASK)
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", last_turn)
     return float(numbers[-1]) if numbers else None

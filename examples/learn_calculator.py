@@ -18,7 +18,9 @@ from benchmark.stats import proportion
 from examples.rewards import exact_answer
 
 ROOT = Path(__file__).parent.parent
-WARM_UP, TRAIN, HELD_OUT = 72, 1000, 100  # rows
+WARM_UP_ROWS = 72
+TRAIN_ROWS = 1000
+HELD_OUT_ROWS = 100
 LENGTH = 72  # tokens after the prompt
 SFT = "--learning_rate 2e-4 --max_grad_norm 1 --per_device_train_batch_size 1 --gradient_accumulation_steps 4"
 GRPO = f"""--total_episodes 192 --num_generations 4 --per_device_train_batch_size 4 --gradient_accumulation_steps 4
@@ -46,9 +48,9 @@ def write_data(out: Path) -> None:
     pairs = list(itertools.combinations(range(12, 100), 2))
     random.Random(0).shuffle(pairs)
     splits = {
-        "warm_up": [worked(*pairs.pop(), with_call=i % 3 == 0) for i in range(WARM_UP)],
-        "train": [problem(*pairs.pop()) for _ in range(TRAIN)],
-        "held_out": [problem(*pairs.pop()) for _ in range(HELD_OUT)],
+        "warm_up": [worked(*pairs.pop(), with_call=i % 3 == 0) for i in range(WARM_UP_ROWS)],
+        "train": [problem(*pairs.pop()) for _ in range(TRAIN_ROWS)],
+        "held_out": [problem(*pairs.pop()) for _ in range(HELD_OUT_ROWS)],
     }
     out.mkdir(parents=True, exist_ok=True)
     for name, rows in splits.items():
@@ -59,8 +61,9 @@ def train(script: str, model: str | Path, data: Path, folder: Path, *flags: str)
     words = [f"{ROOT / script}", "--model_name_or_path", f"{model}", "--dataset_name", f"{data}"]
     words += ["--output_dir", f"{folder}", "--resume", *flags]
     print("python", shlex.join(words), flush=True)
-    if code := subprocess.run([sys.executable, *words]).returncode:
-        sys.exit(code)
+    status = subprocess.run([sys.executable, *words]).returncode
+    if status != 0:
+        sys.exit(status)
 
 
 def read(path: Path) -> list[dict]:
@@ -72,13 +75,16 @@ def untrained_accuracy(model: str, rows: list[dict]) -> float:
     transformers.set_seed(0)
     generate = transformers.pipeline("text-generation", model, dtype="float32", batch_size=25)
     options = dict(max_new_tokens=LENGTH, do_sample=True, temperature=1.0, top_k=0, top_p=1.0)
-    chats = [output["generated_text"] for [output] in generate([row["prompt"] for row in rows], **options)]
-    return exact_answer(chats, [row["answer"] for row in rows]).count(1) / len(rows)
+    outputs = generate([row["prompt"] for row in rows], **options)
+    chats = [output["generated_text"] for [output] in outputs]
+    scores = exact_answer(chats, [row["answer"] for row in rows])
+    return scores.count(1) / len(rows)
 
 
 def with_interval(accuracy: float) -> str:
     """Wilson's 95% interval, over the held-out rows."""
-    return "{:.0%} ({:.0%} to {:.0%})".format(*proportion(accuracy, HELD_OUT))
+    share, low, high = proportion(accuracy, HELD_OUT_ROWS)
+    return f"{share:.0%} ({low:.0%} to {high:.0%})"
 
 
 def main(out: Path = Path("runs/calculator"), model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
@@ -94,7 +100,8 @@ def main(out: Path = Path("runs/calculator"), model: str = "HuggingFaceTB/SmolLM
     print("\n| Held-out accuracy | Untrained | After the warm-up | After GRPO |\n|---|---|---|---|")
     for name in arms:
         evaluated = [line["eval/pass@1"] for line in read(out / name / "metrics.jsonl") if "eval/pass@1" in line]
-        print(f"| {name} | {' | '.join(map(with_interval, [untrained, *evaluated]))} |")
+        cells = [with_interval(accuracy) for accuracy in [untrained, *evaluated]]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -19,12 +19,16 @@ COLOURS = ["red", "green", "blue", "yellow"]
 
 def draw(colour: str, rng: random.Random) -> Image.Image:
     """A disc or a square, anywhere on a grey ground of any size."""
-    width, height = rng.randint(64, 192), rng.randint(64, 192)
-    picture = Image.new("RGB", (width, height), (rng.randint(150, 255),) * 3)
+    width = rng.randint(64, 192)
+    height = rng.randint(64, 192)
+    grey = rng.randint(150, 255)
+    picture = Image.new("RGB", (width, height), (grey, grey, grey))
     side = rng.randint(min(width, height) // 2, min(width, height) - 1)
-    left, top = rng.randrange(width - side), rng.randrange(height - side)
+    left = rng.randrange(width - side)
+    top = rng.randrange(height - side)
     pen = ImageDraw.Draw(picture)
-    rng.choice([pen.ellipse, pen.rectangle])((left, top, left + side, top + side), fill=colour)
+    draw_shape = rng.choice([pen.ellipse, pen.rectangle])
+    draw_shape((left, top, left + side, top + side), fill=colour)
     return picture
 
 
@@ -43,7 +47,8 @@ def main(out: Path, train_rounds: int = 16, test_rounds: int = 10, seed: int = 0
     pairs = list(itertools.permutations(COLOURS, 2))
     train = [make_row(right, wrong, rng) for right, wrong in pairs * train_rounds]
     test = [make_row(right, wrong, rng) for right, wrong in pairs * test_rounds]
-    shuffled = [row | {"images": other["images"]} for row, other in zip(test, rng.sample(test, len(test)), strict=True)]
+    others = rng.sample(test, len(test))
+    shuffled = [row | {"images": other["images"]} for row, other in zip(test, others, strict=True)]
     (out / "data").mkdir(parents=True, exist_ok=True)
     for split, rows in {"train": train, "test": test, "shuffled": shuffled}.items():
         Dataset.from_list(rows).to_parquet(out / f"data/{split}-00000-of-00001.parquet")  # the hub's naming of splits

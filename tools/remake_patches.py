@@ -28,8 +28,10 @@ def remake(patch: Path, edited: Path | None) -> str | None:
         kept = Path(tempfile.mkdtemp(), edited.name)
         kept.write_text(text, encoding="utf-8")
         return f"{patch.name} has conflicts with {script.name}: resolve them in {kept}, and run this on that file"
-    before, after = (each.splitlines(keepends=True) for each in (script.read_text(encoding="utf-8"), text))
-    patch.write_text(f"{header}\n{''.join(difflib.unified_diff(before, after, script.name, edited.name))}", "utf-8")
+    before = script.read_text(encoding="utf-8").splitlines(keepends=True)
+    after = text.splitlines(keepends=True)
+    new_diff = "".join(difflib.unified_diff(before, after, script.name, edited.name))
+    patch.write_text(f"{header}\n{new_diff}", encoding="utf-8")
     print(f"remade {patch.name}")
     return None
 
@@ -44,8 +46,14 @@ def main() -> None:
         if not path.is_file() or path.stem not in patches:
             sys.exit(f"error: {path} must be a file named as one of the patches: {', '.join(patches)}")
     edited = {path.stem: path for path in args.edited}
-    problems = [remake(patches[name], edited.get(name)) for name in edited or patches]
-    sys.exit("\n".join(f"error: {problem}" for problem in problems if problem) or 0)
+    names = list(edited) if edited else list(patches)
+    errors = []
+    for name in names:
+        problem = remake(patches[name], edited.get(name))
+        if problem:
+            errors.append(f"error: {problem}")
+    if errors:
+        sys.exit("\n".join(errors))
 
 
 if __name__ == "__main__":

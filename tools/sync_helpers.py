@@ -13,7 +13,9 @@ SCRIPTS = ["sft.py", "reward_model.py", "dpo.py", "online_dpo.py", "ppo.py", "rl
 
 
 def helpers(source: str) -> dict[str, str]:
-    lines, found = source.split("\n"), {}
+    """The text of each helper, by its name."""
+    lines = source.split("\n")
+    found = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
@@ -30,20 +32,24 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent.parent)
     args = parser.parse_args()
     texts = {name: (args.folder / name).read_text(encoding="utf-8") for name in SCRIPTS}
-    first_seen = {}
+    first_seen: dict[str, tuple[str, str]] = {}  # a helper's name: the first script that has it, and its text there
     differences = []
-    for script in sorted(SCRIPTS, key=lambda name: name != args.source):
+    scripts = [script for script in SCRIPTS if script != args.source]
+    if args.source:
+        scripts.insert(0, args.source)
+    for script in scripts:
         for name, text in helpers(texts[script]).items():
-            if name not in first_seen:
-                first_seen[name] = script, text
-            origin, original = first_seen[name]
-            if text != original and origin == args.source:
+            origin, original = first_seen.setdefault(name, (script, text))
+            if text == original:
+                continue
+            if origin == args.source:
                 texts[script] = texts[script].replace(text, original)
                 (args.folder / script).write_text(texts[script], encoding="utf-8")
                 print(f"copied {name} to {script}")
-            elif text != original:
+            else:
                 differences.append(f"{name} differs between {origin} and {script}")
-    sys.exit("\n".join(differences) or 0)
+    if differences:
+        sys.exit("\n".join(differences))
 
 
 if __name__ == "__main__":
