@@ -9,8 +9,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from .cells import Record, is_empty, to_line
-from .columns import CHATS, convert_row, name_columns, refuse_doubtful
+from .cells import CHATS, Record, is_empty, to_line
+from .columns import convert_row, name_columns, named_columns, refuse_doubtful
 from .errors import DataError, at_row, one_line
 from .flags import Flags
 from .layouts import Skip, is_alpaca, missing
@@ -50,13 +50,9 @@ def check(flags: Flags, row: Record) -> None:
 
 def convert(flags: Flags, source: Source, path: Path) -> Counter[str]:
     """Write the rows to `path`, and count them by what became of them."""
-
-    def all_columns() -> set[str]:
-        return {flags.rename.get(name, name) for name in source.columns}
-
     for name in [*flags.prepend, *flags.append, *flags.keep]:
-        if name not in all_columns():
-            raise DataError(f"there is no column `{name}`, only {sorted(all_columns())}")
+        if name not in named_columns(flags, source):
+            raise DataError(f"there is no column `{name}`, only {sorted(named_columns(flags, source))}")
     counts: Counter[str] = Counter()
     with open(path, "wb") as file:
         for number, given in source:
@@ -64,7 +60,7 @@ def convert(flags: Flags, source: Source, path: Path) -> Counter[str]:
                 with at_row(number):
                     row = name_columns(flags, given)
                     select(flags, row)
-                    row = convert_row(flags, row, all_columns)
+                    row = convert_row(flags, row, source)
                     if "tokenized" not in row and "skipped_for" not in row:
                         check(flags, row)
                     file.write(to_line(row))

@@ -13,6 +13,16 @@ Message = dict[str, Any]
 Chat = list[Message]
 Text = str | Chat  # plain text, or messages
 
+# Columns
+CHATS = ("prompt", "completion", "messages", "conversations", "chosen", "rejected", "history")  # may hold messages
+DOUBTFUL = ("system", "input", "history", "label", "functions", "tools", "image", "images")  # are never left unread
+KNOWN = {
+    *CHATS,
+    *("conversation", "text", "instruction", "system", "tools", "functions", "chat_template_kwargs"),
+    *("margin", "label", "id"),
+}
+
+# Messages
 REASONING = ("reasoning_content", "reasoning", "thinking")
 # The roles of transformers' chat format, each with the keys that it may have beside `role`, `content` and `weight`.
 ROLES = {

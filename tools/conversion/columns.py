@@ -1,27 +1,21 @@
 """Rewrite a row of any other layout into one that layouts.py reads, and do what the flags ask."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from .cells import Record, as_chat, is_empty, paragraphs
+from .cells import CHATS, DOUBTFUL, KNOWN, Record, as_chat, is_empty, paragraphs
 from .errors import DataError
 from .flags import Flags
 from .layouts import Skip, is_alpaca, pop_pair
 from .messages import as_functions, convert_chat
+from .sources import Source, columns_of
 
-CHATS = ("prompt", "completion", "messages", "conversations", "chosen", "rejected", "history")  # may hold messages
-DOUBTFUL = ("system", "input", "history", "label", "functions", "tools", "image", "images")  # are never left unread
-KNOWN = {
-    *CHATS,
-    *("conversation", "text", "instruction", "system", "tools", "functions", "chat_template_kwargs"),
-    *("margin", "label", "id"),
-}
 QUESTIONS = {"question", "query", "problem", "input"}
 ANSWERS = {"answer", "response", "output", "solution", "target"}
 
 
-def convert_row(flags: Flags, row: Record, all_columns: Callable[[], set[str]]) -> Record:
-    """`row` has been through name_columns. `all_columns` gives the columns that any row of the dataset has."""
+def convert_row(flags: Flags, row: Record, source: Source) -> Record:
+    """`row` has been through name_columns."""
     row = dict(row)
     for name in CHATS:
         if name in row:
@@ -31,7 +25,7 @@ def convert_row(flags: Flags, row: Record, all_columns: Callable[[], set[str]]) 
     if flags.system_to_user:
         move_system(row)
     if "chosen" in row and "rejected" in row:
-        complete_pair(flags, row, all_columns)
+        complete_pair(flags, row, source)
     before = paragraphs(*(row.pop(name, "") for name in flags.prepend))
     after = paragraphs(*(row.pop(name, "") for name in flags.append))
     if before or after:
@@ -63,6 +57,11 @@ def name_columns(flags: Flags, given: Record) -> Record:
         if "tools" in flags.drop:
             del row["tools"]
     return row
+
+
+def named_columns(flags: Flags, source: Source) -> set[str]:
+    """The columns that any row has, after --rename."""
+    return {flags.rename.get(name, name) for name in columns_of(source)}
 
 
 def name_question_and_answer(flags: Flags, row: Record) -> None:
@@ -97,7 +96,7 @@ def move_system(row: Record) -> None:
         extend_prompt(row, column, "")
 
 
-def complete_pair(flags: Flags, row: Record, all_columns: Callable[[], set[str]]) -> None:
+def complete_pair(flags: Flags, row: Record, source: Source) -> None:
     """Give a pair its prompt. Messages after an answer's last turn change nothing, and are left out."""
     for side in ("chosen", "rejected"):
         if isinstance(row[side], list) and row[side]:
@@ -114,7 +113,7 @@ def complete_pair(flags: Flags, row: Record, all_columns: Callable[[], set[str]]
             raise
         if flags.shared_start:
             split_at_shared_start(row)
-        elif "prompt" in all_columns() and "prompt" not in flags.drop:
+        elif "prompt" in named_columns(flags, source) and "prompt" not in flags.drop:
             raise Skip("no `prompt`, which other rows have") from None
         else:
             choices = {

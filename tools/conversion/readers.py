@@ -9,7 +9,7 @@ from pathlib import Path
 
 import fsspec
 
-from .columns import DOUBTFUL, KNOWN
+from .cells import DOUBTFUL, KNOWN
 from .errors import DataError, at_row
 from .messages import is_turn_pair
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 import filecmp
+import functools
 import hashlib
+import itertools
 import json
 import os
 import shlex
 import sys
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from . import layouts, tokens
@@ -23,6 +25,7 @@ from .sources import Source, file_stem
 from .templates import Encoder
 
 FORMAT = 1
+ROWS_PER_WORKER = 20_000  # fewer are tokenized before a further process would have started
 READERS = {
     "prompt": layouts.read_prompt,
     "example": layouts.read_example_or_text,
@@ -51,13 +54,13 @@ class Request:
     stop_ids: list[int] = field(default_factory=list)
     tokenize: list[int] = field(default_factory=list)
 
-    @cached_property
+    @property
     def source(self) -> Source:
         return Source(self.name, self.config, self.split, self.limit)
 
-    @cached_property
+    @property
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self.stop_ids)
+        return load_encoder(self.tokenizer, tuple(self.stop_ids))
 
     @property
     def own_columns(self) -> list[str]:
@@ -65,6 +68,12 @@ class Request:
         if self.for_functions:
             return [*self.columns, "label"]
         return self.columns
+
+
+@functools.cache
+def load_encoder(folder: str, stop_ids: tuple[int, ...]) -> Encoder:
+    """Once in each process, and only if a row needs ids."""
+    return Encoder(folder, list(stop_ids))
 
 
 def parse_request(text: str) -> Request:
@@ -102,7 +111,7 @@ def read_row(request: Request, given: Record) -> tuple[Sample, Record]:
         return read_as_it_is(request, given)
     except DataError:
         flags = Flags(leave=request.own_columns)
-    row = convert_row(flags, name_columns(flags, given), lambda: request.source.columns)
+    row = convert_row(flags, name_columns(flags, given), request.source)
     if request.kind == "prompt" and {"chosen", "rejected"} <= set(row):
         if not {"prompt", "messages", "instruction"} & set(row):  # it lies inside the answers
             row["prompt"], _, _ = layouts.pop_pair(dict(row))
@@ -153,16 +162,30 @@ def answer_row(request: Request, given: Record, wants_ids: bool) -> Record:
     return row
 
 
-def answer_rows(request: Request) -> Iterator[bytes]:
+def answer_line(request: Request, job: tuple[int, Record, bool]) -> bytes:
+    number, given, wants_ids = job
+    try:
+        with at_row(number):
+            return to_line(answer_row(request, given, wants_ids))
+    except DataError as error:
+        leave = "label" in given and "label" in request.own_columns
+        raise with_command(request, error, " --leave label" if leave else "") from None
+
+
+def answer_lines(request: Request) -> Iterator[bytes]:
     listed = set(request.tokenize)
-    for number, given in request.source:
-        try:
-            with at_row(number):
-                line = to_line(answer_row(request, given, number in listed))
-        except DataError as error:
-            leave = "label" in given and "label" in request.own_columns
-            raise with_command(request, error, " --leave label" if leave else "") from None
-        yield line
+    jobs = ((number, given, number in listed) for number, given in request.source)
+    answer = functools.partial(answer_line, dataclasses.replace(request, tokenize=[]))
+    workers = min(os.cpu_count() or 1, len(listed) // ROWS_PER_WORKER)
+    if workers < 2:
+        yield from map(answer, jobs)
+        return
+    with ProcessPoolExecutor(workers) as pool:
+        while True:
+            batch = list(itertools.islice(jobs, 1000 * workers))  # or the pool would read every row into memory
+            if not batch:
+                return
+            yield from pool.map(answer, batch, chunksize=100)
 
 
 def with_command(request: Request, error: DataError, flags: str = "") -> DataError:
@@ -182,7 +205,7 @@ def write_rows(request: Request) -> Path:
     digest = hashlib.sha256()
     try:
         with open(partial, "wb") as file:
-            for line in answer_rows(request):
+            for line in answer_lines(request):
                 digest.update(line)
                 file.write(line)
         path = folder / f"{file_stem(request.name, None, None)}-{digest.hexdigest()[:16]}.jsonl"

@@ -1,12 +1,12 @@
 """The rows of a split: which files make it, and which slice of them is meant."""
 
+import functools
 import itertools
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from .cells import Record, to_json
@@ -17,7 +17,7 @@ SHARD_OF = re.compile(r"-\d+-of-.*")  # as in train-00001-of-00003.parquet
 SHARD_NUMBER = re.compile(r"(?:\b|(?<=_))\d+(?=[-_.])")  # as in train_1.jsonl
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
     """A file, a folder or a hub id, with the split as `datasets` writes it: train, train[:10%] or train+test."""
 
@@ -35,11 +35,6 @@ class Source:
             yield number, record
         if not number:
             raise DataError("there are no rows")
-
-    @cached_property
-    def columns(self) -> set[str]:
-        """Those that any row has. This takes one more pass over the data."""
-        return {name for _, record in self for name in record}
 
     def words(self) -> str:
         """This source on the command line of convert_data.py."""
@@ -99,6 +94,12 @@ class Source:
 
         files_by_split = datasets.load_dataset_builder(self.name, self.config).config.data_files or {}
         return list(files_by_split.get(split, []))
+
+
+@functools.cache
+def columns_of(source: Source) -> set[str]:
+    """Those that any row has. This takes one more pass over the data."""
+    return {name for _, record in source for name in record}
 
 
 def read_saved(folder: Path, split: str) -> Iterable[object]:
