@@ -1,3 +1,10 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.11", "transformers>=5.25", "accelerate>=1.16", "datasets>=5.2", "peft>=0.22", "tyro>=1.0.17",
+#     "wandb>=0.32", "pillow",
+# ]
+# ///
 """Online DPO (Guo et al. 2024, arXiv 2402.04792).
 
     Sample two responses to each prompt, and call the one with the higher score chosen.
@@ -14,63 +21,78 @@ The defaults are those of the TL;DR run in TRL 0.11's documentation, on eight GP
 import asyncio
 import atexit
 import copy
-import csv
 import glob
 import hashlib
 import importlib.util
 import inspect
-import itertools
 import json
 import math
-import operator
 import os
 import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import time
+import traceback
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
+from itertools import dropwhile, groupby
 from pathlib import Path
-from traceback import extract_tb
+from statistics import fmean
+from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 from unittest.mock import patch
 
 import accelerate
 import datasets
 import filelock
-import fsspec
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 import transformers
 import tyro
 from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
-from accelerate.utils import gather_object, reduce
+from accelerate.checkpointing import load_custom_state, save_custom_state
+from accelerate.utils import gather_object, parse_flag_from_env, reduce
 from datasets import Dataset
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
 from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
+    TrainerState,
 )
+from transformers import PreTrainedModel as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations import sdpa_attention
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import cached_file
+from transformers.utils.versions import require_version
+
+if TYPE_CHECKING:  # these are slow to import, or optional
+    import vllm
+    import wandb
+    from peft.tuners.lora import LoraLayer
 
 # ---- Arguments -------------------------------------------------------------------------------------------------------
 
@@ -87,11 +109,11 @@ class Args:
     dataset_eval_split: str | None = None  # the split to evaluate on ("validation" for --eval_dataset_name)
     max_eval_samples: int | None = None  # evaluate on the first rows only
     chat_template_path: str | None = None  # a .jinja file, or a model whose chat template to take
-    eos_token: str | None = None  # the token that ends a response, such as <|im_end|> with a new template
+    eos_token: str | None = None  # the token that ends a response, if not the tokenizer's EOS
     max_prompt_length: int | None = None  # longer plain text loses its start, and a longer chat is skipped
 
     # The algorithm
-    total_episodes: int = 350_166  # pairs to sample in all; the default is three passes over TL;DR
+    total_episodes: int = 350_166  # pairs to sample in all, by default three passes over TL;DR; 0 only evaluates
     beta: float = 0.1  # β: higher keeps the policy nearer the reference
     loss_type: Literal["sigmoid", "ipo"] = "sigmoid"  # see `preference_loss`; ipo uses means over tokens
 
@@ -137,8 +159,8 @@ class Args:
 
     # Logging and checkpoints
     eval_steps: int = 0  # updates between evaluations; 0 evaluates at the start and the end only
-    save_steps: int = 0  # updates between checkpoints; with 0 there is one every 15 minutes, until the run ends
-    save_total_limit: int = 2  # how many checkpoints to keep; 0 keeps all
+    save_steps: int = 0  # updates between the checkpoints that stay; others come every few minutes, until the run ends
+    save_total_limit: int = 2  # how many of those that stay to keep; 0 keeps all
     resume: bool = False  # continue from the newest checkpoint in --output_dir, or start afresh if there is none
     report_to: Literal["none", "wandb"] = "none"  # also log to wandb, in the project that WANDB_PROJECT names
     run_name: str | None = None  # the run's name on wandb, if not the output folder's
@@ -147,22 +169,32 @@ class Args:
     log_completions: bool = False  # write each update's responses and rewards to completions/
 
     # Set at start-up
-    algorithm: str = field(init=False, default="online_dpo")  # its name in args.json and in reports
-    dtype: torch.dtype = field(init=False)  # of computation and of frozen weights
-    zero_stage: int | None = field(init=False)
+    num_rows: int = field(init=False)  # of the training data
+    micro_batch_size: int = field(init=False)  # responses in one forward pass
+    mini_batch_size: int = field(init=False)  # responses in one optimizer step, on all processes
+    local_batch_size: int = field(init=False)  # pairs of one process in an update
+    batch_size: int = field(init=False)  # pairs of all processes in an update
+    num_prompts: int = field(init=False)  # in an update
+    num_updates: int = field(init=False)
     longest: int = field(init=False)  # the most tokens that a prompt and its response can have
     columns: list[str] = field(init=False)  # the data's other columns, which are None in a row that lacks them
+    dtype: torch.dtype = field(init=False)  # of computation and of frozen weights
+    zero_stage: int | None = field(init=False)
+    algorithm: str = field(init=False, default="online_dpo")  # its name in args.json and in reports
 
     def derive_sizes(self, world_size: int, num_rows: int) -> None:
-        self.world_size, self.num_rows = world_size, num_rows
+        self.world_size = world_size
+        self.num_rows = num_rows
         self.local_batch_size = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        self.num_prompts = self.batch_size = self.local_batch_size * world_size
-        self.num_updates = max(1, self.total_episodes // self.batch_size)
-        self.micro_batch_size = 2 * self.per_device_train_batch_size  # these two count responses, and not pairs
+        self.batch_size = self.local_batch_size * world_size
+        self.micro_batch_size = 2 * self.per_device_train_batch_size
         self.mini_batch_size = 2 * self.batch_size
+        self.num_prompts = self.batch_size
+        self.num_updates = max(1, self.total_episodes // self.batch_size) if self.total_episodes else 0
 
     def __post_init__(self) -> None:
         check_rollout_flags(self)
+        require_positive(self, "beta")
         require(self.reward_model_path or self.reward_fn, "give --reward_model_path, --reward_fn or both")
 
 
@@ -180,31 +212,51 @@ def preference_loss(logratios: Tensor, lengths: Tensor, loss_type: str, beta: fl
 
 def main(args: Args) -> None:
     accelerator = start(args)
-    run, encoder = Run(args, accelerator), Encoder(args.model_name_or_path, args)
-    train_data, eval_data = load_prompts(args, encoder)
+    run = Run(args, accelerator)
+    encoder = Encoder(args.model_name_or_path, args)
+    sources = source_files("--reward_fn", args.reward_fn)
+    train_data, eval_data = load_prompts(args, encoder, for_functions=len(sources) > 0)
     args.derive_sizes(accelerator.num_processes, len(train_data))
-    run.compare(train_data)
+    run.compare(train_data, eval_data, ["model_name_or_path", "reward_model_path"], sources)
 
     rewards = Rewards(args, run, encoder, Scorer)
-    policy = Policy(args, encoder, args.model_name_or_path, 1.0, train=True)  # as published, with no temperature
+    policy = Policy(args, encoder, args.model_name_or_path, temperature=1.0, train=True)  # in the loss, as published
     model, optimizer = prepare(args, accelerator, policy)
-    reference = load_reference(args, encoder, policy)
-    sampler = Sampler(args, encoder, policy)
+    reference = load_reference(args, encoder, policy, temperature=1.0)
+    sampler = Sampler(args, encoder, policy.model, policy.head.temperature)
 
     def roll_out(rows: list[Row], step: int) -> list[Episode]:
-        """The global batch, sampled and scored. Each process does its share, and gets all."""
-        batches = deal(args, new_episodes(args, rows, step, 2), 2)
-        with sampler.awake():
-            sampler(sum(batches, []), args.temperature)
-        return rewards(batches)
+        """The global batch, sampled and scored. Each process does its share, and gets all. Step 0 is evaluation."""
+        ours = deal(args, new_episodes(args, rows, step, k=2), k=2)
+        with run.saving_on_error(), sampler.awake():
+            sampler(ours, args.temperature)
+        return rewards(ours, is_training=step > 0)
 
-    evaluate = partial(evaluation, args, roll_out, 2, policy, reference, args.beta)
-    for step in run.steps(model, optimizer, policy.model, encoder, evaluate, eval_data):
+    def evaluate(data: Dataset) -> None:
+        meter = Meter()
+        episodes = []
+        for rows in evaluation_batches(args, data, k=2):
+            batch = roll_out(rows, step=0)
+            episodes += batch
+            ours = deal(args, batch, k=2)
+            logprobs = without_gradients(args, policy.forward, ours)[0]  # not through ZeRO-3, which would prefetch
+            ref_logprobs = without_gradients(args, reference, ours)[0]
+            measure(args, meter, ours, logprobs, ref_logprobs, args.beta)
+        log_evaluation(run, meter, episodes, k=2)
+
+    run.begin(model, optimizer, policy.model, encoder)
+    for step in progress(range(run.step + 1, args.num_updates + 1), "training"):
+        if eval_data and run.is_evaluation_due():
+            evaluate(eval_data)
+        began = time.perf_counter()
+        meter = Meter()
+        learning_rate = set_learning_rate(args, optimizer, step)
+
         # 1. Sample two responses to each prompt, and score them. Tensors are this process's [responses, tokens].
-        episodes, meter = roll_out(prompts_at(args, train_data, step), step), Meter()
-        batches = deal(args, episodes, 2)
-        ours: list[Episode] = sum(batches, [])
-        mask, [ref_logprobs] = loss_mask(args, ours), without_gradients(args, reference, batches)
+        episodes = roll_out(prompts_at(args, train_data, step), step)
+        ours = deal(args, episodes, k=2)
+        mask = loss_mask(args, ours)
+        ref_logprobs = without_gradients(args, reference, ours)[0]
 
         # 2. Rank each pair: [pairs, 2] is chosen, rejected. A tie is no preference, and nor is a missing score.
         scores, order = tensor([episode.score for episode in ours]).view(-1, 2).sort(dim=1, descending=True)
@@ -217,22 +269,33 @@ def main(args: Args) -> None:
 
         # 3. Take one on-policy DPO step.
         old_logprobs = []
-        for i, (batch, tokens) in enumerate(zip(batches, mask.split(args.micro_batch_size), strict=True)):
-            at = slice(i * args.per_device_train_batch_size, (i + 1) * args.per_device_train_batch_size)
+        for i, batch in enumerate(chunks(ours, args.micro_batch_size)):
+            responses = slice(i * args.micro_batch_size, (i + 1) * args.micro_batch_size)
+            pairs = slice(responses.start // 2, responses.stop // 2)
             with accelerator.accumulate(model):
                 [logprobs] = model(batch, logprob_only)
-                logps = (logprobs * tokens).sum(1).view(-1, 2).gather(1, order[at])
-                losses = preference_loss(logps - ref_logps[at], lengths[at], args.loss_type, args.beta)
-                optimize(args, accelerator, model, optimizer, (losses * untied[at]).sum() / num_pairs, meter)
+                logps = (logprobs * mask[responses]).sum(1).view(-1, 2).gather(1, order[pairs])
+                losses = preference_loss(logps - ref_logps[pairs], lengths[pairs], args.loss_type, args.beta)
+                loss = (losses * untied[pairs]).sum() / num_pairs
+                optimize(args, accelerator, model, optimizer, loss, meter)
             old_logprobs.append(logprobs.detach())
-            meter.add({"loss": losses}, untied[at])
-            measure_pairs(meter, args.beta * (logps - ref_logps[at]), logps, untied[at])
+            meter.add({"loss": losses}, untied[pairs])
+            measure_pairs(meter, args.beta * (logps - ref_logps[pairs]), logps, untied[pairs])
         measure(args, meter, ours, torch.cat(old_logprobs), ref_logprobs, args.beta)
-        log_episodes(args, run, meter, episodes, 2)
+
+        # 4. Log, and save a checkpoint if it is time.
+        run.step = step
+        log_episodes(args, run, meter.means() | summarize(episodes, k=2) | {"lr": learning_rate}, episodes, began)
+        run.save_if_due()
+
+    run.save_final_model()
+    if eval_data:
+        evaluate(eval_data)
     run.finish()
 
 
 def measure_pairs(meter: "Meter", rewards: Tensor, logps: Tensor, weights: Tensor) -> None:
+    """`rewards` and `logps` are [pairs, 2]: chosen, rejected."""
     chosen, rejected = rewards.T
     per_pair = {
         "rewards/chosen": chosen,
@@ -246,6 +309,9 @@ def measure_pairs(meter: "Meter", rewards: Tensor, logps: Tensor, weights: Tenso
 
 
 # ---- Episodes --------------------------------------------------------------------------------------------------------
+
+
+Chat = list[dict]  # messages, each with a role and a content
 
 
 @dataclass
@@ -264,16 +330,26 @@ class Episode(Sequence):
     index: int  # its place in the global batch, or −1 if it only fills up a process's share
     uniforms: np.ndarray  # its own random numbers, one a token, so that it depends on no batch or process
     finished: bool = False  # whether it came to a stop id or a stop string
-    completion: Any = ""  # the response as text, or after a chat as messages
+    messages: Chat = field(default_factory=list)  # the response, decoded
+    rewards: dict[str, float | None] = field(default_factory=dict)  # of each function, before its weight
     score: float = math.nan  # stays NaN if nothing judges it
-    metrics: dict[str, float | None] = field(default_factory=dict)  # their means are logged
+    metrics: dict[str, float] = field(default_factory=dict)  # their means are logged
     vllm_logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def completion(self) -> str | Chat:
+        """The response in the form of its prompt: text after text, and messages after a chat."""
+        if isinstance(self.row.columns["prompt"], str):
+            return "".join(message["content"] for message in self.messages)
+        return self.messages
 
 
 def prompts_at(args: Args, data: Dataset, step: int) -> list["Row"]:
     """The prompts of an update depend on the seed and the step alone, and wrap around the data."""
-    places = [divmod(i, len(data)) for i in range((step - 1) * args.num_prompts, step * args.num_prompts)]
-    orders = {epoch: np.random.default_rng([args.seed, epoch]).permutation(len(data)) for epoch in dict(places)}
+    first = (step - 1) * args.num_prompts
+    places = [divmod(i, len(data)) for i in range(first, first + args.num_prompts)]
+    epochs = {epoch for epoch, _ in places}
+    orders = {epoch: np.random.default_rng([args.seed, epoch]).permutation(len(data)) for epoch in epochs}
     return fetch(data, [orders[epoch][i] for epoch, i in places])
 
 
@@ -287,212 +363,372 @@ def new_episodes(args: Args, rows: list["Row"], step: int, k: int) -> list[Episo
     return episodes
 
 
-def deal(args: Args, episodes: list[Episode], k: int) -> list[list[Episode]]:
-    """This process's micro-batches. A minibatch is a fixed slice of the global batch, sorted so that it pads little."""
-    state, size, batches = PartialState(), math.gcd(k, args.micro_batch_size), []
+def deal(args: Args, episodes: list[Episode], k: int) -> list[Episode]:
+    """This process's share of each minibatch of the global batch, sorted so that micro-batches pad little."""
+    state = PartialState()
+    group_size = math.gcd(k, args.micro_batch_size)  # so many responses to one prompt stay together
     filler = replace(episodes[0], index=-1, response=[0], mask=[False], finished=True, score=math.nan)
+    ours = []
     for minibatch in chunks(episodes, args.mini_batch_size):
-        groups = sorted(chunks(minibatch, size), key=lambda group: -sum(map(len, group)))  # each has one prompt
-        groups += [[filler] * size] * (-len(groups) % state.num_processes)  # so that all make the same calls
-        batches += chunks(sum(groups[state.process_index :: state.num_processes], []), args.micro_batch_size)
-    return batches
+        groups = sorted(chunks(minibatch, group_size), key=lambda group: -sum(map(len, group)))
+        while len(groups) % state.num_processes:  # all processes must make the same calls
+            groups.append([filler] * group_size)
+        ours += flatten(groups[state.process_index :: state.num_processes])
+    return ours
 
 
 def loss_mask(args: Args, episodes: list[Episode]) -> Tensor:
     """1 at the tokens that count: those that the policy wrote, in a response that something judged."""
-    return pad([[] if math.isnan(each.score) else each.mask for each in episodes], args.response_length).float()
+    rows = [[] if math.isnan(episode.score) else episode.mask for episode in episodes]
+    return pad(rows, args.response_length).float()
 
 
 @torch.no_grad()
-def without_gradients(args: Args, network: Callable, batches: list[list[Episode]]) -> list[Tensor]:
-    """A network's outputs for all these responses. It keeps no activations, so it can take several micro-batches."""
+def without_gradients(args: Args, network: Callable, episodes: list[Episode]) -> list[Tensor]:
+    """A network's outputs for all these episodes. It keeps no activations, so it can take several micro-batches."""
+    batches = chunks(episodes, args.micro_batch_size * args.frozen_batch_multiple)
     with autocast(args):
-        outputs = [network(sum(some, []), logprob_only) for some in chunks(batches, args.frozen_batch_multiple)]
+        outputs = [network(batch, logprob_only) for batch in batches]
     return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
 
 def vllm_drift(args: Args, episodes: list[Episode], logprobs: Tensor) -> Tensor:
     """log π_old − log π_vLLM of each token. Rounding alone makes the two differ."""
-    theirs = pad([each.vllm_logprobs for each in episodes], args.response_length).float()
-    return (logprobs - theirs) * loss_mask(args, episodes)
+    vllm_logprobs = pad([episode.vllm_logprobs for episode in episodes], args.response_length)
+    return (logprobs - vllm_logprobs) * loss_mask(args, episodes)
 
 
-def measure(args: Args, meter: "Meter", ours: list[Episode], logprobs: Tensor, ref: Tensor | None, beta: float) -> None:
+def measure(
+    args: Args, meter: "Meter", ours: list[Episode], logprobs: Tensor, ref_logprobs: Tensor | None, beta: float
+) -> None:
     """The objective of this process's episodes, from their log π and log π_ref."""
-    mask, scores = loss_mask(args, ours), tensor([episode.score for episode in ours]).nan_to_num(0)
-    kl, judged = torch.zeros_like(scores), mask.any(1)
-    if ref is not None:
-        meter.add({"objective/kl": (kl := ((logprobs - ref) * mask).sum(1))}, judged)
+    mask = loss_mask(args, ours)
+    judged = mask.any(1)
+    scores = tensor([episode.score for episode in ours]).nan_to_num(0)
+    kl = torch.zeros_like(scores)
+    if ref_logprobs is not None:
+        kl = ((logprobs - ref_logprobs) * mask).sum(1)
+        meter.add({"objective/kl": kl}, judged)
     meter.add({"objective/scores": scores, "objective/entropy": -(logprobs * mask).sum(1)}, judged)
     meter.add({"objective/non_score_reward": -beta * kl, "objective/rlhf_reward": scores - beta * kl}, judged)
     if args.use_vllm:
-        compared = tensor([[bool(episode.vllm_logprobs)] for episode in ours])
-        meter.add({"vllm/logprob_gap": vllm_drift(args, ours, logprobs).abs()}, mask * compared)
-        gap, limit = meter.means()["vllm/logprob_gap"], 0.02 if args.dtype == torch.float32 else 0.5
+        is_compared = tensor([[len(episode.vllm_logprobs) > 0] for episode in ours])
+        meter.add({"vllm/logprob_gap": vllm_drift(args, ours, logprobs).abs()}, mask * is_compared)
+        gap = meter.means().get("vllm/logprob_gap", 0)
+        limit = 0.02 if args.dtype == torch.float32 else 0.5
         require(gap < limit, f"vLLM is off by {gap:.2f} a token, so it lacks our weights: drop --use_vllm")
 
 
-def summarize(episodes: list[Episode], k: int) -> tuple[dict[str, float], list[dict]]:
-    """A global batch's means, without the values that are None, and a line for each of its episodes."""
-    groups = pd.DataFrame(np.reshape([episode.score for episode in episodes], (-1, k) if k > 1 else (1, -1)))
-    means = pd.DataFrame([episode.metrics for episode in episodes], dtype=float).mean().fillna(0).to_dict()
-    means["completions/mean_length"] = np.mean([sum(episode.mask) for episode in episodes])
-    means["val/contain_eos_token"] = np.mean([episode.finished for episode in episodes])
-    means["frac_reward_zero_std"] = (groups.nunique(axis=1) <= 1).mean()
-    lines = []
+def summarize(episodes: list[Episode], k: int) -> dict[str, float]:
+    """The means of a global batch. A reward that judged no response has none."""
+    values = defaultdict(list)
     for episode in episodes:
-        said, score = episode.completion, None if math.isnan(episode.score) else episode.score
-        said = said[0]["content"] if isinstance(said, list) and len(said) == 1 else said
-        line = {"row": episode.row.number, "prompt": episode.row.columns["prompt"], "completion": said, "score": score}
-        lines.append(line | {name.removesuffix("/mean"): value for name, value in episode.metrics.items()})
-    return means, lines
+        values["completions/mean_length"].append(float(sum(episode.mask)))
+        values["val/contain_eos_token"].append(episode.finished)
+        for name, value in episode.metrics.items():
+            values[name].append(value)
+        for name, reward in episode.rewards.items():
+            if reward is not None:
+                values[f"rewards/{name}/mean"].append(reward)
+    for group in chunks(episodes, k) if k > 1 else [episodes]:
+        scores = {episode.score for episode in group if not math.isnan(episode.score)}
+        values["frac_reward_zero_std"].append(len(scores) <= 1)
+    return {name: fmean(each) for name, each in values.items()}
 
 
-def evaluation(args: Args, roll_out: Any, k: int, policy: Any, reference: Any, beta: float, data: Dataset) -> tuple:
-    """Metrics and samples. A response passes if the first reward function gives it 1 or more."""
-    meter, episodes = Meter(), []
-    for indices in chunks(list(range(len(data))), max(1, args.batch_size // k)):
-        episodes += (latest := roll_out(fetch(data, indices), 0))
-        batches = deal(args, latest, k)
-        [logprobs] = without_gradients(args, policy.forward, batches)  # not through ZeRO-3, which would prefetch
-        [ref_logprobs] = without_gradients(args, reference, batches) if reference else [None]
-        measure(args, meter, sum(batches, []), logprobs, ref_logprobs, beta)
-    means, lines = summarize(episodes, k)
-    if first := next((name for name in lines[0] if name.startswith("rewards/")), None):
-        rewards = np.array([line[first] for line in lines], float).reshape(-1, k)  # None becomes NaN
-        means["pass@1"] = (rewards >= 1).sum() / max(1, np.isfinite(rewards).sum())
-        means[f"pass@{k}"] = (rewards >= 1).any(1).sum() / max(1, np.isfinite(rewards).any(1).sum())
-    return meter.means() | means, lines[::k][:8]
+def pass_rates(episodes: list[Episode], k: int) -> dict[str, float]:
+    """A response passes if the first reward function gives it 1 or more. Those that it did not judge are left out."""
+    groups = []
+    for group in chunks(episodes, k):
+        rewards = [next(iter(episode.rewards.values()), None) for episode in group]
+        passes = [reward >= 1 for reward in rewards if reward is not None]
+        if passes:
+            groups.append(passes)
+    if not groups:
+        return {}
+    return {"pass@1": fmean(flatten(groups)), f"pass@{k}": fmean(map(any, groups))}
 
 
-def log_episodes(args: Args, run: "Run", meter: "Meter", episodes: list[Episode], k: int) -> None:
-    (means, lines), seconds = summarize(episodes, k), time.perf_counter() - run.began
-    means |= {"lr": run.learning_rate, "episode": (run.done + 1) * args.batch_size, "eps": args.batch_size / seconds}
-    run.log("train", meter.means() | means | {"seconds": seconds}, lines if args.log_completions else [])
+def transcript(episode: Episode) -> dict:
+    """An episode's line in the logs."""
+    line = {"row": episode.row.number, "prompt": episode.row.columns["prompt"]}
+    line["completion"] = episode.messages[0]["content"] if len(episode.messages) == 1 else episode.completion
+    line["score"] = None if math.isnan(episode.score) else episode.score
+    return line | episode.metrics | {f"rewards/{name}": reward for name, reward in episode.rewards.items()}
+
+
+def evaluation_batches(args: Args, data: Dataset, k: int) -> Iterator[list["Row"]]:
+    for indices in progress(chunks(list(range(len(data))), max(1, args.batch_size // k)), "evaluation"):
+        yield fetch(data, indices)
+
+
+def log_evaluation(run: "Run", meter: "Meter", episodes: list[Episode], k: int) -> None:
+    samples = [transcript(episode) for episode in episodes[::k][:8]]
+    run.log("eval", meter.means() | summarize(episodes, k) | pass_rates(episodes, k), samples)
+
+
+def log_episodes(args: Args, run: "Run", metrics: dict[str, float], episodes: list[Episode], began: float) -> None:
+    seconds = time.perf_counter() - began
+    pace = {"episode": run.step * args.batch_size, "eps": args.batch_size / seconds, "seconds": seconds}
+    samples = [transcript(episode) for episode in episodes] if args.log_completions else []
+    run.log("train", {"loss": 0.0} | metrics | pace, samples)  # a batch in which no token counts has a loss of 0
 
 
 # ---- Rewards ---------------------------------------------------------------------------------------------------------
 
 
 class Rewards:
-    """The weighted reward functions plus the reward model's score, then the rule for responses that never stopped."""
+    """The reward model's score plus the weighted reward functions, then the rule for responses that never stopped."""
 
-    def __init__(self, args: Args, run: "Run", encoder: "Encoder", network: type) -> None:
-        self.args, self.run = args, run
-        self.functions = import_functions("--reward_fn", args.reward_fn) if args.reward_fn else {}
-        self.weights = args.reward_weights or [1.0] * len(self.functions)
-        require(len(self.weights) == len(self.functions), f"--reward_weights needs one for each of {[*self.functions]}")
-        self.model = RewardModel(args, args.reward_model_path, encoder, network) if args.reward_model_path else None
+    def __init__(self, args: Args, run: "Run", encoder: "Encoder", scorer: type[nn.Module]) -> None:
+        self.args = args
+        self.run = run
+        self.functions = import_functions("--reward_fn", args.reward_fn)
+        weights = args.reward_weights or [1.0] * len(self.functions)
+        require(len(weights) == len(self.functions), f"--reward_weights needs one for each of {list(self.functions)}")
+        self.weights = dict(zip(self.functions, weights, strict=True))  # of each entry of `episode.rewards`
+        self.model = RewardModel(args, args.reward_model_path, encoder, scorer) if args.reward_model_path else None
+        self.idle_updates = 0  # in a row, in which nothing was judged
 
-    def __call__(self, batches: list[list[Episode]]) -> list[Episode]:
+    def __call__(self, ours: list[Episode], is_training: bool) -> list[Episode]:
         """Score this process's episodes, and return those of all processes, in order."""
-        ours = [episode for episode in sum(batches, []) if episode.index >= 0]  # the others come last
-        learned = self.model(sum(batches, [])) if self.model else []
-        with self.run.keeping_work():
-            for i, (episode, terms) in enumerate(zip(ours, self.from_functions(ours), strict=True)):
-                terms += learned[i : i + 1]
-                require(np.isfinite(terms).all(), f"the rewards of row {episode.row.number} are {terms}")
-                episode.score = sum(terms, 0.0) if terms or not self.functions else math.nan
-        episodes = sorted(gather_object(ours), key=lambda episode: episode.index)
+        real = [episode for episode in ours if episode.index >= 0]
+        with self.run.saving_on_error():
+            self.call_functions(real)
+            sequences = [self.model.read(episode) for episode in ours] if self.model else []
+        if self.model:
+            for episode, score in zip(ours, self.model(sequences), strict=True):
+                episode.score = score
+
+        episodes = sorted(gather_object(real), key=lambda episode: episode.index)
+        with self.run.saving_on_error():
+            for episode in episodes:
+                is_sound = not self.model or math.isfinite(episode.score)
+                require(is_sound, f"--reward_model_path gave {episode.score} for row {episode.row.number}")
+        self.add_up(episodes)
+        if is_training:
+            is_idle = all(math.isnan(episode.score) for episode in episodes)
+            self.idle_updates = self.idle_updates + 1 if is_idle else 0
+            problem = (
+                f"--reward_fn gave only None for {self.idle_updates} updates, so nothing is learnt: check its columns"
+            )
+            require(self.idle_updates < min(20, self.args.num_updates), problem)
+        self.judge_unfinished(episodes)
+        return episodes
+
+    def call_functions(self, episodes: list[Episode]) -> None:
+        """As in TRL, each gets lists of the prompts, the completions and every other column."""
+        if not episodes:
+            return
+        calls = {}
+        for name, function in self.functions.items():
+            rows = [arguments_for(self.args, function, episode, "prompts", "completions") for episode in episodes]
+            arguments: dict = {column: [row.get(column) for row in rows] for column in flatten(rows)}
+            parameters = inspect.signature(function).parameters.values()
+            if any(each.name == "trainer_state" or each.kind == each.VAR_KEYWORD for each in parameters):
+                arguments["trainer_state"] = TrainerState(global_step=self.run.step, max_steps=self.args.num_updates)
+            calls[f"--reward_fn {name}"] = partial(function, **arguments)
+        for name, rewards in zip(self.functions, call_all(calls), strict=True):
+            problem = (
+                f"--reward_fn {name} must return a list of a number or None for each of {len(episodes)} completions"
+            )
+            require(not isinstance(rewards, Mapping | set | str), problem)
+            with blame(problem):
+                for episode, reward in zip(episodes, rewards, strict=True):
+                    episode.rewards[name] = None if reward is None else float(reward)
+                    is_sound = reward is None or abs(float(reward)) <= 1e12
+                    require(is_sound, f"--reward_fn {name} gave {reward} for row {episode.row.number}")
+
+    def add_up(self, episodes: list[Episode]) -> None:
+        """Beside another reward, a function's None counts as the worst that it gave to that prompt's responses."""
+        terms = defaultdict(list)  # by function and row
+        for episode in episodes:
+            episode.rewards = {name: episode.rewards[name] for name in self.weights}  # pass@k goes by the first
+            for name, reward in episode.rewards.items():
+                if reward is not None:
+                    terms[name, episode.row.number].append(self.weights[name] * reward)
+        for episode in episodes:
+            if not self.model:
+                episode.score = math.nan if set(episode.rewards.values()) == {None} else 0.0
+            for name, reward in episode.rewards.items():
+                worst = min(terms[name, episode.row.number], default=0.0)
+                episode.score += worst if reward is None else self.weights[name] * reward
+
+    def judge_unfinished(self, episodes: list[Episode]) -> None:
         lowest = min((episode.score for episode in episodes if episode.finished), default=math.inf)
-        for episode in (episode for episode in episodes if not episode.finished):
+        for episode in episodes:
+            if episode.finished:
+                continue
             if self.args.missing_eos_score is not None:
                 episode.score = self.args.missing_eos_score
             elif self.args.missing_eos_penalty is not None:
                 episode.score -= self.args.missing_eos_penalty
             elif self.model:  # it was never trained on unfinished text, and may well pay for that
                 episode.score = min(episode.score, lowest)
-        return episodes
-
-    def from_functions(self, episodes: list[Episode]) -> list[list[float]]:
-        """Each episode's weighted rewards. None is no reward."""
-        calls, terms = dict[str, Callable](), [list[float]() for _ in episodes]
-        for name, function in self.functions.items():
-            if rows := [arguments_for(self.args, function, each, "prompts", "completions") for each in episodes]:
-                columns = {column: [row.get(column) for row in rows] for column in set().union(*rows)}
-                calls[f"--reward_fn {name}"] = partial(function, **columns)
-        for name, weight, rewards in zip(self.functions, self.weights, call_all(calls), strict=False):
-            with blame(f"--reward_fn {name} must return a number or None for each of {len(episodes)} completions"):
-                for episode, own, reward in zip(episodes, terms, rewards, strict=True):
-                    episode.metrics[f"rewards/{name}/mean"] = None if reward is None else float(reward)
-                    own += [] if reward is None else [weight * float(reward)]
-                    require(abs(sum(own)) <= 1e12, f"--reward_fn {name} gave {reward} for row {episode.row.number}")
-        return terms
 
 
 class RewardModel:
     """Reads the sampled ids if it has the policy's vocabulary and template, and else the text in its own."""
 
-    def __init__(self, args: Args, name: str, policy: "Encoder", network: type) -> None:
-        self.args, self.policy, self.encoder = args, policy, Encoder(name, spare=policy.tokenizer)
+    def __init__(self, args: Args, name: str, policy: "Encoder", scorer: type[nn.Module]) -> None:
+        self.args = args
+        self.policy = policy
+        self.encoder = Encoder(name, spare=policy.tokenizer)
         model = load_model(args, AutoModelForSequenceClassification, name, train=False)
-        require(model.num_labels == 1, f"--reward_model_path {name} has {model.num_labels} outputs, and needs 1")
-        ours, theirs = self.encoder.tokenizer, policy.tokenizer
-        differing = {token for token, _ in ours.get_vocab().items() ^ theirs.get_vocab().items()}
-        self.causal, self.settings = hasattr(model, "score"), model.config.to_dict()
-        alike = differing <= {ours.pad_token, theirs.pad_token}
-        self.reads_ids = self.causal and alike and args.longest < self.encoder.context
-        self.reads_chats = self.reads_ids and ours.chat_template in (None, theirs.chat_template) and policy.ending
-        self.network = freeze(args, network(args, model) if self.causal else with_fp32_head(model))
+        self.config = model.config
+        self.is_causal = hasattr(model, "score")  # or else an encoder, such as DeBERTa
+        self.network = freeze(args, scorer(args, model) if self.is_causal else with_fp32_head(model))
 
-    def reads(self, episode: Episode) -> Sequence:
+        ours = self.encoder.tokenizer
+        theirs = policy.tokenizer
+        differing = {token for token, _ in ours.get_vocab().items() ^ theirs.get_vocab().items()}
+        has_same_ids = differing <= {ours.pad_token, theirs.pad_token}
+        has_same_template = ours.chat_template in (None, theirs.chat_template) and len(policy.chat_ending) > 0
+        self.reads_ids = self.is_causal and has_same_ids and args.longest < self.encoder.context
+        self.reads_chat_ids = self.reads_ids and has_same_template
+
+    @torch.no_grad()
+    def __call__(self, sequences: list[Sequence]) -> list[float]:
+        scores = []
+        for batch in chunks(sequences, self.args.micro_batch_size * self.args.frozen_batch_multiple):
+            if self.is_causal:
+                scores.append(self.network(batch)[0])
+            else:
+                ids = pad([sequence.prompt + sequence.response for sequence in batch])
+                mask = pad([[1] * len(sequence) for sequence in batch])
+                scores.append(self.network(ids, mask).logits[:, 0] - getattr(self.config, "reward_offset", 0.0))
+        return torch.cat(scores).tolist()
+
+    def read(self, episode: Episode) -> Sequence:
         """A finished response ends as those of its training did: in an EOS, or in all that the template writes."""
-        encoder, prompt, said = self.encoder, episode.row.columns["prompt"], episode.completion
-        chat, stopped = isinstance(prompt, list), episode.response[-1] in self.policy.stop_ids
-        words = episode.response[:-1] if stopped else episode.response
-        current = not chat or "reward_offset" not in self.settings or "format_version" in self.settings
-        require(current, f"for chats, first run `{TOOL.format('upgrade_run')} {self.args.reward_model_path}`")
-        if self.reads_chats if chat else self.reads_ids:
-            stop = episode.response[len(words) :] or encoder.stop_ids[:1]
-            ending = self.policy.ending if chat and encoder.tokenizer.chat_template else stop
-            return Sequence(episode.prompt, words + ending * episode.finished, [])
-        if chat and encoder.tokenizer.chat_template:
-            prompt, said, options = encoder.literal((prompt, said, template_options(dict(episode.row.columns))))
-            encoder.check(join_chat(prompt, said)[:-1] if said[1:] else prompt, **options)
-            ids = encoder.encode(encoder.render(join_chat(prompt, said) if said else prompt, **options))
+        if episode.index < 0:
+            return Sequence([0], [0], [])
+        encoder = self.encoder
+        prompt = episode.row.columns["prompt"]
+        is_chat = isinstance(prompt, list)
+        if is_chat and hasattr(self.config, "reward_offset"):
+            upgrade = tool_command("upgrade_run", self.config.name_or_path)
+            require(hasattr(self.config, "format_version"), f"--reward_model_path: for chats, first run `{upgrade}`")
+        words = episode.response
+        ending = encoder.stop_ids[:1]
+        if words[-1] in self.policy.stop_ids:
+            ending = words[-1:]
+            words = words[:-1]
+        uses_template = is_chat and encoder.tokenizer.chat_template
+
+        if self.reads_chat_ids if is_chat else self.reads_ids:
+            if episode.finished:
+                words = words + (self.policy.chat_ending if uses_template else ending)
+            return Sequence(episode.prompt, words, [])
+        if uses_template:
+            ids = self.encode_chat(episode)
         else:
-            decode = partial(self.policy.tokenizer.decode, skip_special_tokens=True)
-            text = decode(episode.prompt + words)[len(decode(episode.prompt)) :]  # after the prompt, for its space
-            text = "\n\n".join(str(each["content"]) for each in [*prompt, *said]) if chat else prompt + text
+            if is_chat:
+                text = "\n\n".join(message["content"] for message in prompt + episode.messages)
+            else:  # decoded after its prompt, a response keeps its first space
+                decode = partial(self.policy.tokenizer.decode, skip_special_tokens=True)
+                text = prompt + decode(episode.prompt + words)[len(decode(episode.prompt)) :]
             ids = encoder.tokenizer.encode(text, split_special_tokens=True, verbose=False)
-            ids += encoder.stop_ids[:1] * (self.causal and episode.finished)
+            if self.is_causal and episode.finished:
+                ids += encoder.stop_ids[:1]
         ids = encoder.keep_end(ids, min(encoder.context, encoder.tokenizer.model_max_length))
         return Sequence(ids[:-1], ids[-1:], [])
 
-    @torch.no_grad()
-    def __call__(self, episodes: list[Episode]) -> list[float]:
-        with blame("--reward_model_path"):
-            sequences, scores = [self.reads(episode) for episode in episodes], []
-        for some in chunks(sequences, self.args.micro_batch_size * self.args.frozen_batch_multiple):
-            if self.causal:
-                scores.append(self.network(some)[0])
-            else:
-                ids, mask = pad([each.prompt + each.response for each in some]), pad([[1] * len(each) for each in some])
-                scores.append(self.network(ids, mask).logits[:, 0] - self.settings.get("reward_offset", 0.0))
-        return torch.cat(scores).tolist()
+    def encode_chat(self, episode: Episode) -> list[int]:
+        """A special token's name inside a message stays text. Only then do we sanitize, as that splits <think> too."""
+        prompt = episode.row.columns["prompt"]
+        chat = prompt + episode.messages
+        if is_open(prompt):
+            joined = prompt[-1] | {"content": prompt[-1]["content"] + episode.messages[0]["content"]}
+            chat = [*prompt[:-1], joined, *episode.messages[1:]]
+        options = template_options(episode.row)
+        try:
+            self.encoder.check(chat[:-1], **options)
+            text = self.encoder.render(chat, **options)
+            has_tools = not options["tools"] or text != self.encoder.render(chat, **options | {"tools": None})
+            expect_plain(has_tools, "the chat template leaves out `tools`")
+        except NotPlain as problem:
+            raise Refusal(f"--reward_model_path, for row {episode.row.number}: {problem}") from None
+        if self.encoder.markers.search(str([chat, options])):
+            tokenizer = self.encoder.tokenizer
+            return tokenizer.apply_chat_template(chat, sanitize_control_tokens=True, return_dict=False, **options)
+        return self.encoder.encode(text)
 
 
-def import_functions(flag: str, spec: str) -> dict[str, Callable]:
-    """The functions of "a.py:f,g,b.py:h". Each file becomes a real module, so that pickle finds its names."""
+def is_open(prompt: Chat) -> bool:
+    """Whether a prompt ends inside an assistant's turn, which the policy then continues."""
+    return prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]
+
+
+def template_options(row: "Row") -> dict:
+    """What a row gives to the chat template beside its messages. A table holds it as JSON text."""
+    cells = [row.columns.get(name) or None for name in ("tools", "chat_template_kwargs")]
+    tools, options = [json.loads(cell) if isinstance(cell, str) else cell for cell in cells]
+    return {"tools": tools} | (options or {})
+
+
+def parse_functions(flag: str, spec: str | None) -> list[tuple[str, list[str]]]:
+    """From "a.py:f,g,some.module:h" to each source with its names."""
+    found = re.findall(r"(.+?):(\w+(?:,\w+)*)(?:,(?=.*:)|$)", spec or "")
+    require(found or not spec, f"{flag} {spec} names no function: write path/to/file.py:name")
+    return [(source, names.split(",")) for source, names in found]
+
+
+def import_functions(flag: str, spec: str | None) -> dict[str, Callable]:
     functions = {}
-    for path, names in re.findall(r"(.+?):(\w+(?:,\w+)*)(?:,(?=.*:)|$)", spec):
-        sys.path.append(str(Path(path).parent))  # it may import its neighbours
-        stem = Path(path).stem  # the name under which a spawned worker imports it
-        module = ModuleType(f"user_{len(sys.modules)}" if stem in sys.modules else stem)
-        module.__file__, sys.modules[module.__name__] = path, module
-        with user_code(f"{flag} {path}"):
-            exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
-        for name in names.split(","):
+    for source, names in parse_functions(flag, spec):
+        module = import_source(flag, source)
+        for name in names:
             require(hasattr(module, name) and name not in functions, f"{flag} needs one function called {name}")
             functions[name] = getattr(module, name)
-    require(functions, f"{flag} {spec} names no function: write path/to/file.py:name")
     return functions
 
 
-def arguments_for(args: Args, function: Callable, episode: Episode, prompt: str, completion: str) -> dict:
+def source_files(flag: str, spec: str | None) -> list[tuple[str, Path]]:
+    """Each source that a flag names, with its file, for the run to keep."""
+    return [(source, Path(inspect.getfile(import_source(flag, source)))) for source, _ in parse_functions(flag, spec)]
+
+
+def import_source(flag: str, source: str) -> ModuleType:
+    """A file or a module's name. Either runs once, however many flags name it."""
+    if source.endswith(".py"):
+        require(Path(source).is_file(), f"{flag}: there is no file {source}")
+        with user_code(f"{flag} {source}"):
+            return import_file(Path(source).resolve())
+    sys.path.append(os.getcwd())
+    with blame(f"{flag} {source}"):
+        require(importlib.util.find_spec(source), f"{flag}: there is no module {source}")
+    with user_code(f"{flag} {source}"):
+        return importlib.import_module(source)
+
+
+@cache
+def import_file(path: Path) -> ModuleType:
+    """It gets the name that `import` would give it, so that it finds its neighbours, and worker processes find it."""
+    root = path.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    sys.path += [str(root), str(path.parent)]
+    *packages, _ = parts = path.relative_to(root).with_suffix("").parts
+    if packages:
+        importlib.import_module(".".join(packages))
+    name = ".".join(parts)
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    if name in sys.modules:  # another file has that name
+        name += f"_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def arguments_for(args: Args, function: Callable, episode: Episode, prompt_name: str, completion_name: str) -> dict:
     """What a user's function is told of an episode. It gets copies, which it may change."""
-    arguments = dict.fromkeys(args.columns) | episode.row.columns | {completion: episode.completion}
-    arguments[prompt] = arguments.pop("prompt")
+    arguments = dict.fromkeys(args.columns) | episode.row.columns
+    arguments[prompt_name] = arguments.pop("prompt")
+    arguments[completion_name] = episode.completion
     if "completion_ids" in inspect.signature(function).parameters:
         arguments["completion_ids"] = episode.response
     return copy.deepcopy(arguments)
@@ -500,39 +736,48 @@ def arguments_for(args: Args, function: Callable, episode: Episode, prompt: str,
 
 @contextmanager
 def user_code(name: str) -> Iterator[None]:
+    """Whatever ends a user's function stops the run, after its traceback. Code that a model wrote may call `exit`."""
     try:
-        yield
-    except (Exception, SystemExit) as error:  # code that a model wrote may call `exit`
-        frames = [frame for frame in extract_tb(error.__traceback__) if frame.name != "run_until_complete"]
-        file, line, *_ = frames[:3][-1]  # in the function, if the call got that far
-        sys.exit(f"error: {name}: {error!r} at {file}:{line}")
+        with chdir("."):  # it may leave the working directory
+            yield
+    except BaseException as error:
+        complain(traceback.format_exc())
+        raise Refusal(f"{name}: {error!r}") from None
 
 
-def call_all(calls: dict[str, Callable], loop: Any = asyncio.new_event_loop()) -> list:  # noqa: B008
-    """What a user's functions return. Those that are `async` run side by side, on one loop for the whole run."""
+EVENT_LOOP = asyncio.new_event_loop()  # one for the whole run, as users' clients and locks belong to it
+
+
+def call_all(calls: Mapping[str, Callable]) -> list:
+    """What a user's functions return. Those that are `async` run side by side."""
     results = {}
     for name, call in calls.items():
         with user_code(name):
             results[name] = call()
-    tasks = {name: loop.create_task(each) for name, each in results.items() if inspect.iscoroutine(each)}
-    for name, task in tasks.items():
-        with user_code(name):
-            results[name] = loop.run_until_complete(task)
+    tasks = {name: EVENT_LOOP.create_task(result) for name, result in results.items() if inspect.iscoroutine(result)}
+    try:
+        for name, task in tasks.items():
+            with user_code(name):
+                results[name] = EVENT_LOOP.run_until_complete(task)
+    finally:
+        for task in tasks.values():
+            task.cancel()  # if one has failed, the others end too
     return list(results.values())
 
 
 # ---- Networks --------------------------------------------------------------------------------------------------------
 
-Model = Any  # a transformers model, or an engine's wrapper around one
+
 LOGITS_PER_CHUNK = 2**27 if torch.cuda.is_available() else 2**24
+Reader = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # logits [tokens, vocabulary], targets -> [tokens] each
 
 
-def logprob_only(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+def logprob_only(logits: Tensor, targets: Tensor) -> tuple[Tensor]:
     return (logits.log_softmax(-1).gather(1, targets[:, None])[:, 0],)
 
 
-def logprob_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-    logprobs = logits.log_softmax(-1)  # [tokens, vocabulary]
+def logprob_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
     return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
@@ -541,13 +786,21 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, encoder: "Encoder", name: str, temperature: float, train: bool = False) -> None:
         super().__init__()
-        self.model, self.width = load_policy(args, encoder, name, train), args.response_length
-        self.head, self.pack = Head(args, self.model, temperature), Packer(args, self.model)
+        self.model = load_policy(args, encoder, name, train)
+        if train:
+            make_trainable(args, self.model)
+        self.width = args.response_length
+        self.head = Head(args, self.model, temperature)
+        self.pack = Packer(args, self.model)
 
-    def forward(self, episodes: list[Sequence], read: Callable = logprob_and_entropy) -> list[Tensor]:
+    def forward(self, episodes: list[Sequence], read: Reader = logprob_and_entropy) -> list[Tensor]:
         """What `read` makes of the logits at each token of the responses: [responses, response_length] each."""
         batch = self.pack(episodes, self.width)
-        return self.head(self.head.backbone(**batch.inputs), batch, read)
+        return self.head(self.head.backbone(**batch.inputs)[0], batch, read)
+
+    def probe(self) -> None:
+        self.head.probe()
+        self.pack.probe()
 
 
 class Scorer(nn.Module):
@@ -555,72 +808,103 @@ class Scorer(nn.Module):
 
     def __init__(self, args: Args, model: Model) -> None:
         super().__init__()
-        self.model, self.pack = with_fp32_head(model), Packer(args, model)
+        self.model = with_fp32_head(model)
+        self.offset = getattr(model.config, "reward_offset", 0.0)
+        self.pack = Packer(args, model)
 
     def forward(self, sequences: list[Sequence]) -> tuple[Tensor, Tensor]:
-        return scalar_outputs(self.model, self.pack(sequences))
+        return scalar_outputs(self.model, self.pack(sequences), self.offset)
+
+    def probe(self) -> None:
+        self.pack.probe()
 
 
-def scalar_outputs(model: Model, batch: "Batch") -> tuple[Tensor, Tensor]:
+def scalar_outputs(model: Model, batch: "Batch", offset: float) -> tuple[Tensor, Tensor]:
     """The output at each response's last token, [responses], and before each of its tokens, [responses, width]."""
     batch.inputs["input_ids"].clamp_(max=model.config.get_text_config().vocab_size - 1)  # a policy may have spare ids
     hidden = model.base_model(**batch.inputs).last_hidden_state.flatten(0, 1)[batch.index]
-    outputs = model.score(hidden)[..., 0] - getattr(model.config, "reward_offset", 0.0)
-    return outputs.gather(1, batch.inside.sum(1, keepdim=True))[:, 0], outputs[:, :-1] * batch.inside
+    outputs = model.score(hidden)[..., 0] - offset  # [responses, 1 + width]
+    lengths = batch.inside.sum(1, keepdim=True)
+    return outputs.gather(1, lengths)[:, 0], outputs[:, :-1] * batch.inside
 
 
 def with_fp32_head(model: Model) -> Model:
-    """In 16 bits, close scores would tie. Autocast leaves a product and a sum alone."""
-
-    def forward(head: nn.Linear, x: Tensor) -> Tensor:
-        return (x.float() * head.weight).sum(-1, keepdim=True) + (0 if head.bias is None else head.bias)
-
-    head: Any = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
-    head.forward = partial(forward, head)  # so that a deep copy reads its own weights
+    """In 16 bits, close scores would tie."""
+    head = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
+    vars(head)["forward"] = partial(linear_in_fp32, head)
     return model
 
 
+def linear_in_fp32(head: nn.Linear, hidden: Tensor) -> Tensor:
+    """Autocast leaves a product and a sum alone."""
+    output = (hidden.float() * head.weight).sum(-1, keepdim=True)
+    return output if head.bias is None else output + head.bias
+
+
 class Head:
-    """The vocabulary head, run at response tokens only and a chunk at a time. An unknown one is left to its model."""
+    """The vocabulary head, run at response tokens only, and a chunk of them at a time."""
 
     def __init__(self, args: Args, model: Model, temperature: float) -> None:
-        self.args, self.model, self.temperature, config = args, model, temperature, model.config.get_text_config()
-        self.backbone = model.get_decoder().model if model.base_model is model else model.base_model  # as in Llama 4
-        self.layer, self.size = model.get_output_embeddings(), config.vocab_size
-        self.cap = getattr(config, "final_logit_softcapping", None)  # Gemma 2; Cohere and Granite have a scale
-        self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1) / temperature
-        self.fused = torch.compile(self.finish, dynamic=True, disable=not args.torch_compile)
+        config = model.config.get_text_config()
+        self.args = args
+        self.model = model
+        self.temperature = temperature
+        self.backbone = model.base_model
+        if self.backbone is model:  # Llama 4 names no base model
+            self.backbone = model.get_decoder().model
+        self.layer = model.get_output_embeddings()
+        self.cap = getattr(config, "final_logit_softcapping", None)  # Gemma 2
+        self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)  # Cohere
+        self.vocab_size = config.vocab_size
+        self.fused_finish = torch.compile(self.finish, dynamic=True, disable=not args.torch_compile)
+
+    def __call__(self, hidden: Tensor, batch: "Batch", read: Reader) -> list[Tensor]:
+        """`read(logits, targets)` as [responses, width], with 0 past each response's end."""
+        hidden = hidden.flatten(0, 1)[batch.index[:, :-1][batch.inside]]  # [tokens, hidden], before each token
+        targets = batch.inputs["input_ids"].flatten()[batch.index[:, 1:][batch.inside]]  # [tokens]
+        num_tokens = len(hidden)
+        if self.args.zero_stage == 3:  # every process must call the layer equally often
+            num_tokens = max(gather_object([num_tokens]))
+        size = LOGITS_PER_CHUNK // self.vocab_size
+        cuts = [-cut for cut in reversed(range(size, num_tokens, size))]  # from the end, so that the last chunk is full
+        *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
+
+        # Only the last chunk keeps its logits. The backward pass computes the others again.
+        outputs = [checkpoint(self.read_chunk, *chunk, read, use_reentrant=False) for chunk in earlier]
+        outputs.append(self.read_chunk(*last, read))
+        joined = [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+        return [values.new_zeros(batch.inside.shape).masked_scatter(batch.inside, values) for values in joined]
+
+    def read_chunk(self, hidden: Tensor, targets: Tensor, read: Reader) -> tuple[Tensor, ...]:
+        return self.fused_finish(self.layer(hidden), targets, read)
+
+    def finish(self, logits: Tensor, targets: Tensor, read: Reader) -> tuple[Tensor, ...]:
+        logits = logits.float()
+        if self.cap:
+            logits = (logits / self.cap).tanh() * self.cap
+        if self.scale != self.temperature:
+            logits = logits * (self.scale / self.temperature)
+        return read(logits, targets)
 
     def probe(self) -> None:
-        ids, tolerance = tensor([[1, 2, 3, 2]]), 1e-5 if self.args.dtype == torch.float32 else 2e-2
-        ours = self.finish(self.layer(self.backbone(ids)[0]), ids, lambda logits, _: logits) * self.temperature
-        if not (ours - self.model(ids).logits).norm() < tolerance * ours.norm():
-            self.backbone, self.layer, self.cap, self.scale = self.model, nn.Identity(), None, 1 / self.temperature
-            say(f"{self.model.name_or_path}: plain path (its own head)")
-
-    def finish(self, logits: Tensor, targets: Tensor, read: Callable) -> Any:
-        logits = (logits.float() / self.cap).tanh() * self.cap if self.cap else logits.float()
-        return read(logits if self.scale == 1 else logits * self.scale, targets)
-
-    def chunk(self, hidden: Tensor, targets: Tensor, read: Callable) -> tuple[Tensor, ...]:
-        return self.fused(self.layer(hidden), targets, read)
-
-    def __call__(self, output: Any, batch: "Batch", read: Callable) -> list[Tensor]:
-        """`read(logits, targets)` as [responses, width], with 0 past each end. Only the last chunk keeps its logits."""
-        hidden = output[0].flatten(0, 1)[batch.index[:, :-1][batch.inside]]
-        targets = batch.inputs["input_ids"].flatten()[batch.index[:, 1:][batch.inside]]
-        size = LOGITS_PER_CHUNK // self.size
-        longest = max(gather_object([len(hidden)])) if self.args.zero_stage == 3 else len(hidden)  # all call as often
-        cuts = [-cut for cut in reversed(range(size, longest, size))]
-        *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
-        outputs = [checkpoint(self.chunk, *each, read, use_reentrant=False) for each in earlier]
-        values = [torch.cat(parts) for parts in zip(*outputs, self.chunk(*last, read), strict=True)]
-        return [each.new_zeros(batch.inside.shape).masked_scatter(batch.inside, each) for each in values]
+        """A model that does more to its logits than `finish` knows of computes them itself, at every token."""
+        ids = tensor([[1, 2, 3, 2]])
+        with blame(f"{self.model.name_or_path} does not run with these flags"):
+            theirs = self.model(ids).logits / self.temperature
+        [ours] = self.finish(self.layer(self.backbone(ids)[0]), ids, lambda logits, _: (logits,))
+        tolerance = 1e-5 if self.args.dtype == torch.float32 else 2e-2
+        if (ours - theirs).norm() < tolerance * ours.norm():
+            return
+        self.backbone = self.model
+        self.layer = nn.Identity()
+        self.cap = None
+        self.scale = 1
+        say(f"{self.model.name_or_path}: plain path (its own head)")
 
 
 @dataclass
 class Batch:
-    inputs: dict[str, Any]  # for the backbone: [rows, length]
+    inputs: dict  # for the backbone: [rows, length]
     lengths: list[int]  # of the rows, without padding
     index: Tensor  # [responses, 1 + width]: the flat positions of the prompt's last token and of the response's tokens
     inside: Tensor  # [responses, width]: False past each response's end
@@ -628,13 +912,17 @@ class Batch:
 
 def collate(rows: list[list[Sequence]], width: int = 0) -> Batch:
     """Each row as [its prompt, its responses, padding]. Causal attention never sees that padding, and needs no mask."""
-    ids = [sum((each.response for each in row), row[0].prompt) for row in rows]
-    lengths, index = list(map(len, ids)), []
+    ids = [row[0].prompt + flatten(sequence.response for sequence in row) for row in rows]
+    lengths = [len(row) for row in ids]
+    index = []
     for i, row in enumerate(rows):
-        start = end = i * max(lengths) + len(row[0].prompt)
-        for each in row:
-            index.append([start - 1, *range(end, end := end + len(each.response))])
-    inside = pad([[True] * (len(positions) - 1) for positions in index], width)
+        prompt_end = i * max(lengths) + len(row[0].prompt)
+        start = prompt_end
+        for sequence in row:
+            end = start + len(sequence.response)
+            index.append([prompt_end - 1, *range(start, end)])
+            start = end
+    inside = pad([[True] * len(sequence.response) for sequence in flatten(rows)], width).bool()
     return Batch({"input_ids": pad(ids), "use_cache": False}, lengths, pad(index, 1 + width), inside)
 
 
@@ -645,292 +933,683 @@ class Packer:
     """
 
     def __init__(self, args: Args, model: Model) -> None:
-        self.args, self.model, self.config = args, model, model.config.get_text_config()
+        config = model.config.get_text_config()
+        self.args = args
+        self.model = model
+        self.hidden_size = config.hidden_size
         windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
-        windows += [getattr(self.config, name, None) for name in ("max_position_embeddings", "window_size")]
+        windows += [getattr(config, name, None) for name in ("max_position_embeddings", "window_size")]
         self.longest = min(filter(None, windows), default=sys.maxsize)  # a longer row is not shared
+
+    def __call__(self, sequences: list[Sequence], width: int = 0) -> Batch:
+        rows = [list(group) for _, group in groupby(sequences, key=lambda sequence: sequence.prompt)]
+        if not self.pays(rows, sequences):
+            return collate(chunks(sequences, 1), width)
+        owners = []  # of each token: 0 for the prompt, and then 1, 2, … for the responses
+        positions = []
+        for row in rows:
+            prompt_length = len(row[0].prompt)
+            owners.append([0] * prompt_length)
+            positions.append(list(range(prompt_length)))
+            for i, sequence in enumerate(row, 1):
+                owners[-1] += [i] * len(sequence.response)
+                positions[-1] += range(prompt_length, len(sequence))
+        of_key = pad(owners)[:, None, :]
+        of_query = of_key.transpose(1, 2)
+        visible = ((of_key == 0) | (of_key == of_query)).tril()  # [rows, queries, keys]
+        batch = collate(rows, width)
+        batch.inputs["attention_mask"] = torch.where(visible, 0.0, -math.inf).to(self.model.dtype)[:, None]
+        batch.inputs["position_ids"] = pad(positions)
+        return batch
+
+    def pays(self, rows: list[list[Sequence]], sequences: list[Sequence]) -> bool:
+        """Compare the work with and without sharing. A mask costs the whole square, and on a GPU the flash kernel."""
+        shared = max(len(row[0].prompt) + sum(len(sequence.response) for sequence in row) for row in rows)
+        alone = max(map(len, sequences))
+        per_token = 16 * self.hidden_size
+        per_key = 4 if self.model.device.type == "cuda" else 2
+        shared_work = len(rows) * shared * (per_token + per_key * shared)
+        return shared <= self.longest and shared_work < len(sequences) * alone * (per_token + alone)
 
     def probe(self) -> None:
         """Share only if a second response comes out as it does alone. A convolution, for one, ignores masks."""
-        sequences, exact = [Sequence([1, 2, 3, 4] * 4, response, []) for response in ([4, 4, 1, 3], [3, 2])], False
-        if self.args.share_prompts and self.longest >= 22 and only_attention(self.model):
-            with suppress(LookupError, RuntimeError, TypeError, ValueError):  # it takes no 4D mask
-                shared, alone = (self.model.base_model(**self(sequences[i:]).inputs)[0][-1, -2:] for i in (0, 1))
-                exact = (shared - alone).norm() < alone.norm() * (2e-3 if self.args.dtype == torch.float32 else 0.15)
-        if not exact:
-            self.longest = 0
-            say(f"{self.model.name_or_path}: plain path (one response a row)")
-
-    def __call__(self, sequences: list[Sequence], width: int = 0) -> Batch:
-        rows = [list(group) for _, group in itertools.groupby(sequences, key=lambda sequence: sequence.prompt)]
-        parts = [[len(row[0].prompt), *(len(each.response) for each in row)] for row in rows]
-        shared, alone, per_token = max(map(sum, parts)), max(map(len, sequences)), 16 * self.config.hidden_size
-        per_key = 4 if self.model.device.type == "cuda" else 2  # a mask costs the whole square, and the flash kernel
-        pays = len(rows) * shared * (per_token + per_key * shared) < len(sequences) * alone * (per_token + alone)
-        if shared > self.longest or not pays:
-            return collate(chunks(sequences, 1), width)
-        batch, owner = collate(rows, width), pad([np.repeat(range(len(each)), each) for each in parts])  # 0: the prompt
-        positions = [[*range(first), *(first + t for n in rest for t in range(n))] for first, *rest in parts]
-        visible = ((owner[:, None] == 0) | (owner[:, None] == owner[:, :, None])).tril()  # [rows, queries, keys]
-        mask = torch.where(visible, 0.0, -math.inf).to(self.model.dtype)[:, None]
-        return replace(batch, inputs=batch.inputs | {"position_ids": pad(positions), "attention_mask": mask})
+        first = Sequence([1, 2, 3, 4] * 4, [4, 4, 1, 3], [])
+        second = Sequence(first.prompt, [3, 2], [])
+        if self.args.share_prompts and self.longest >= len(first) + 2 and only_attention(self.model):
+            inputs = [self([first, second]).inputs, self([second]).inputs]
+            tolerance = 2e-3 if self.args.dtype == torch.float32 else 0.15
+            with suppress(LookupError, RuntimeError, TypeError, ValueError):  # the model takes no 4D mask
+                shared, alone = [self.model.base_model(**each)[0][-1, -2:] for each in inputs]
+                if (shared - alone).norm() < tolerance * alone.norm():
+                    return
+        self.longest = 0
+        say(f"{self.model.name_or_path}: plain path (one response a row)")
 
 
 def only_attention(model: Model) -> bool:
-    return set(map(type, DynamicCache(config=model.config).layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}
+    """Whether no layer is recurrent or a convolution."""
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
 # ---- Generation ------------------------------------------------------------------------------------------------------
 
 
 class Sampler:
-    """Continues each episode up to a stop id, a stop string or --response_length."""
+    """Gives each episode a turn, which ends at a stop id, at a stop string or at --response_length."""
 
-    def __init__(self, args: Args, encoder: "Encoder", policy: Any) -> None:
-        self.args, self.encoder, self.model, self.gpu = args, encoder, policy.model, torch.cuda.is_available()
-        self.forward = partial(self.model, use_cache=True, logits_to_keep=1)
-        dense = "Experts" not in str(self.model)  # routing reads from the device, which a CUDA graph may not
-        self.fixed = args.torch_compile and only_attention(self.model) and dense  # shapes, for a GPU to replay
-        self.step = torch.compile(self.forward, mode="reduce-overhead", disable=not self.fixed)
+    def __init__(self, args: Args, encoder: "Encoder", model: Model, loss_temperature: float) -> None:
+        self.args = args
+        self.encoder = encoder
+        self.model = model
         if args.use_vllm:
-            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must live here to take our weights
-            os.environ["VLLM_MAX_STOP_STRINGS"] = str(max(4, len(args.stop_strings)))
-            unset_hf_deepspeed_config()  # or ZeRO-3 would shard vLLM's model
-            untied = self.model.config.tie_word_embeddings != encoder.config.tie_word_embeddings
-            require(not (untied or encoder.grown), "--use_vllm takes no new tokens, and no adapter on a tied head")
-            self.vllm = library("vllm")
-            self.llm = self.vllm.LLM(
-                args.model_name_or_path,
-                revision=args.model_revision,
-                dtype=str(args.dtype).removeprefix("torch."),
-                max_model_len=args.longest,
-                gpu_memory_utilization=args.vllm_gpu_memory_utilization,
-                generation_config="vllm",
-                logprobs_mode="raw_logprobs" if policy.head.temperature == 1 else "processed_logprobs",
-                distributed_executor_backend="external_launcher" if "RANK" in os.environ else None,
-                seed=args.seed,
-                enforce_eager=not self.gpu,
-                enable_sleep_mode=self.gpu,
-                enable_extensible_kv_cache=False,  # or training could not use the memory that sleep frees
-            )
+            self.llm = start_vllm(args, encoder, model, loss_temperature)
+        else:
+            with self.awake():
+                check_decoder(args, model)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         """Sampling needs the current weights, whole. All processes enter together, and then each goes its own way."""
         if not self.args.use_vllm:
-            with autocast(self.args), gathered(self.args, self.model.parameters()), ExitStack() as muted:
-                if self.args.zero_stage == 3:  # its hooks expect every process to decode equally long
-                    for module in self.model.modules():
-                        muted.enter_context(patch.multiple(module, _forward_pre_hooks={}, _forward_hooks={}))
+            with autocast(self.args), unsharded(self.args, self.model):
                 yield
             return
-        if self.gpu:
+        if torch.cuda.is_available():
             torch.cuda.empty_cache()
             self.llm.wake_up()
-        layers = itertools.groupby(merged_weights(self.args, self.model), lambda item: re.findall(r"\.\d+\.", item[0]))
-        named = (revert_weight_conversion(self.model, dict(layer)).items() for _, layer in layers)  # as in files
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": (w for each in named for w in each)})
+        weights = weights_as_in_files(self.args, self.model)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
         yield
-        if self.gpu:
+        if torch.cuda.is_available():
             self.llm.sleep(level=2)
 
     def __call__(self, episodes: list[Episode], temperature: float) -> None:
         live = sorted((episode for episode in episodes if not episode.finished), key=len)
-        for some in chunks(live, not self.args.use_vllm and self.args.local_rollout_forward_batch_size or sys.maxsize):
-            (self.from_vllm if self.args.use_vllm else self.generate)(some, temperature)
+        if self.args.use_vllm:
+            self.generate_with_vllm(live, temperature)
+        else:
+            for batch in chunks(live, self.args.local_rollout_forward_batch_size or sys.maxsize):
+                self.generate(batch, temperature)
         for episode in live:
             turn = episode.response[len(episode.mask) :]
-            words = [token for token in turn if token not in self.encoder.stop_ids]
-            said: Any = self.encoder.tokenizer.decode(words, skip_special_tokens=True)
-            if isinstance(episode.row.columns["prompt"], list):
-                said = [{"role": "assistant", "content": said}]
-            episode.completion = episode.completion + said if episode.mask else said
             episode.mask += [True] * len(turn)
+            words = [token for token in turn if token not in self.encoder.stop_ids]
+            text = self.encoder.tokenizer.decode(words, skip_special_tokens=True)
+            episode.messages.append({"role": "assistant", "content": text})
+
+    @torch.no_grad()
+    def generate(self, live: list[Episode], temperature: float) -> None:
+        """`live` has an episode for each row of the decoder. One that has ended may stay a while, and is ignored."""
+        uniforms = pad([episode.uniforms[len(episode.response) :].tolist() for episode in live])  # [rows, tokens left]
+        sequences = [episode.prompt + episode.response for episode in live]
+        decoder = Decoder(self.args, self.model, sequences, room=uniforms.shape[1])
+        for t in range(uniforms.shape[1]):
+            # Invert the CDF at each episode's own random number. A temperature of 0 is greedy.
+            cdf = (decoder.logits.float() / max(temperature, 1e-6)).softmax(-1).cumsum_(-1)  # [rows, vocabulary]
+            tokens = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
+            for episode, token in zip(live, tokens[:, 0].tolist(), strict=True):
+                if self.is_running(episode):
+                    episode.response.append(token)
+                    episode.finished = self.has_ended(episode.response[-(t + 1) :])  # the tokens of this turn
+
+            running = [i for i, episode in enumerate(live) if self.is_running(episode)]
+            if not running:
+                return
+            if len(running) <= 0.8 * len(live):  # dropping rows copies the cache, so wait until several have ended
+                live = [live[i] for i in running]
+                tokens = tokens[running]
+                uniforms = uniforms[running]
+                decoder.keep_rows(running)
+            decoder.append(tokens, positions=tensor([[len(episode) - 1] for episode in live]))
+
+    def is_running(self, episode: Episode) -> bool:
+        return not episode.finished and len(episode.response) < self.args.response_length
 
     def has_ended(self, turn: list[int]) -> bool:
-        if turn[-1] in self.encoder.stop_ids or not self.args.stop_strings:
-            return turn[-1] in self.encoder.stop_ids
+        if turn[-1] in self.encoder.stop_ids:
+            return True
+        if not self.args.stop_strings:
+            return False
         reach = 1 + max(len(stop.encode()) for stop in self.args.stop_strings)  # a token holds a byte or more
         text = self.encoder.tokenizer.decode(turn[-reach:], clean_up_tokenization_spaces=False)
         return any(stop in text for stop in self.args.stop_strings)
 
-    def prefill(self, prompts: list[tuple], spare: int) -> tuple[Tensor, Any, Tensor]:
-        """Run each distinct prompt once. Return the next logits, the cache, and the mask of all that it can hold."""
-        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
-        ids, mask = pad_left(distinct)
-        cache, capacity = DynamicCache(config=self.model.config), ids.shape[1] + spare
-        if self.fixed:
-            cache = transformers.StaticCache(self.model.config, capacity := math.ceil(capacity / 64) * 64)
-            cache.layers = [transformers.StaticLayer(capacity) for _ in cache.layers]  # a window's has a graph a token
-        elif only_attention(self.model):
-            cache.layers = [InPlaceLayer(capacity) for _ in cache.layers]
-        logits = self.forward(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).relu(), cache=cache).logits
-        cache.reorder_cache(index := tensor([distinct[prompt] for prompt in prompts]))
-        for layer in cache.layers if self.fixed else ():  # a CUDA graph writes only to tensors that have this mark
-            torch._dynamo.mark_static_address(layer.keys)
-            torch._dynamo.mark_static_address(layer.values)
-        return logits[index], cache, F.pad(mask, (0, capacity - ids.shape[1]), value=1)[index]
+    def generate_with_vllm(self, episodes: list[Episode], temperature: float) -> None:
+        from vllm import SamplingParams
 
-    @torch.no_grad()
-    def generate(self, live: list[Episode], temperature: float) -> None:
-        """Invert the CDF at each episode's own random numbers."""
-        limit, uniforms = self.args.response_length, pad([each.uniforms[len(each.response) :] for each in live])
-        logits, cache, mask = self.prefill([(*each.prompt, *each.response) for each in live], uniforms.shape[1])
-        recurrent = not self.fixed and not any(isinstance(layer, DynamicLayer) for layer in cache.layers)
-        for t in itertools.count():
-            cdf = (logits[:, -1].float() / (temperature or 1e-6)).softmax(-1).cumsum_(-1)
-            ids = torch.searchsorted(cdf, uniforms[:, t, None] * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
-            for episode, token in zip(live, ids[:, 0].tolist(), strict=True):
-                if not episode.finished and len(episode.response) < limit:
-                    episode.response.append(token)
-                    episode.finished = self.has_ended(episode.response[-t - 1 :])
-            if not (keep := [i for i, each in enumerate(live) if not each.finished and len(each.response) < limit]):
-                return
-            if len(keep) <= 0.8 * len(live) and not self.fixed:  # dropping the rows that have ended copies the cache
-                live, ids, mask, uniforms = [live[i] for i in keep], ids[keep], mask[keep], uniforms[keep]
-                cache.reorder_cache(tensor(keep))
-            seen = mask if self.fixed else None if recurrent else mask[:, : t + 1 - len(uniforms.T) or None]
-            positions = tensor([[len(each) - 1] for each in live])
-            logits = self.step(ids, attention_mask=seen, position_ids=positions, cache=cache).logits
-
-    def from_vllm(self, episodes: list[Episode], temperature: float) -> None:
-        stops = list(self.args.stop_strings)
-        options = dict(temperature=temperature, stop_token_ids=self.encoder.stop_ids, stop=stops, logprobs=0)
-        options |= dict(detokenize=bool(stops), skip_special_tokens=False, spaces_between_special_tokens=False)
-        remaining = [episode.uniforms[len(episode.response) :] for episode in episodes]
-        settings = [self.vllm.SamplingParams(seed=zlib.crc32(u.data), max_tokens=len(u), **options) for u in remaining]
-        prompts = [{"prompt_token_ids": episode.prompt + episode.response} for episode in episodes]
+        prompts = []
+        settings = []
+        for episode in episodes:
+            uniforms = episode.uniforms[len(episode.response) :]
+            prompts.append({"prompt_token_ids": episode.prompt + episode.response})
+            setting = SamplingParams(
+                seed=zlib.crc32(uniforms.data),
+                max_tokens=len(uniforms),
+                temperature=temperature,
+                stop_token_ids=self.encoder.stop_ids,
+                stop=list(self.args.stop_strings),
+                detokenize=bool(self.args.stop_strings),
+                skip_special_tokens=False,
+                spaces_between_special_tokens=False,
+                logprobs=0,
+            )
+            settings.append(setting)
         for episode, request in zip(episodes, self.llm.generate(prompts, settings, use_tqdm=False), strict=True):
-            ids, logprobs = list(request.outputs[0].token_ids), request.outputs[0].logprobs
-            episode.response, episode.finished = episode.response + ids, self.has_ended(ids)
+            [output] = request.outputs
+            turn = list(output.token_ids)
+            episode.response += turn
+            episode.finished = self.has_ended(turn)
             if temperature == self.args.temperature:  # at another one they compare with nothing
-                episode.vllm_logprobs += [top[i].logprob for i, top in zip(ids, logprobs, strict=True)]
+                episode.vllm_logprobs += [top[token].logprob for token, top in zip(turn, output.logprobs, strict=True)]
+
+
+class Decoder:
+    """Sequences, padded on the left, that grow by up to `room` tokens. `logits` is for each one's next token."""
+
+    def __init__(self, args: Args, model: Model, sequences: list[list[int]], room: int) -> None:
+        """Run each distinct sequence once, and then copy its row for those that are equal to it."""
+        row_of: dict[tuple, int] = {}
+        rows = [row_of.setdefault(tuple(sequence), len(row_of)) for sequence in sequences]
+        ids, self.mask = pad_left([list(sequence) for sequence in row_of])
+        self.model = model
+        self.cache = DynamicCache(config=model.config)
+        if only_attention(model):
+            self.cache.layers = [InPlaceLayer(ids.shape[1] + room, args.dtype) for _ in self.cache.layers]
+        self.has_attention = any(isinstance(layer, DynamicLayer) for layer in self.cache.layers)
+        self.logits = self.forward(ids, self.mask, positions=(self.mask.cumsum(1) - 1).relu())[rows]
+        self.keep_rows(rows)
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.mask = self.mask[rows]
+        self.cache.reorder_cache(tensor(rows))
+
+    def append(self, tokens: Tensor, positions: Tensor) -> None:
+        """Both are [rows, 1]."""
+        self.mask = F.pad(self.mask, (0, 1), value=1)
+        mask = self.mask if self.has_attention else None  # a recurrent model such as Mamba masks only its prompt
+        self.logits = self.forward(tokens, mask, positions)
+
+    def forward(self, ids: Tensor, mask: Tensor | None, positions: Tensor) -> Tensor:
+        inputs = {"attention_mask": mask, "position_ids": positions, "cache": self.cache}
+        return self.model(ids, **inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
 
 
 class InPlaceLayer(DynamicLayer):
     """A layer's KV cache, allocated once instead of copied at every token."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.capacity, self.length = capacity, 0
+        self.capacity = capacity
+        self.dtype = dtype
+        self.length = 0
 
-    def update(self: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.keys, self.values = (values.new_zeros(*x.shape[:2], self.capacity, x.shape[3]) for x in (keys, values))
-        start, self.length, self.is_initialized = self.length, self.length + keys.shape[2], True
-        self.keys[:, :, start : self.length], self.values[:, :, start : self.length] = keys, values
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        """Add [rows, heads, tokens, size] to each, and return all so far."""
+        if self.length == 0:
+            self.keys = keys.new_zeros(*keys.shape[:2], self.capacity, keys.shape[3], dtype=self.dtype)
+            self.values = values.new_zeros(*values.shape[:2], self.capacity, values.shape[3], dtype=self.dtype)
+            self.is_initialized = True
+        new = slice(self.length, self.length + keys.shape[2])
+        self.keys[:, :, new] = keys
+        self.values[:, :, new] = values
+        self.length = new.stop
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
     def get_seq_length(self) -> int:
         return self.length
 
 
-# ---- From text to tokens ---------------------------------------------------------------------------------------------
+@torch.no_grad()
+def check_decoder(args: Args, model: Model) -> None:
+    """A step with the cache must give what a plain pass gives. In 16 bits it need only beat one without context."""
+    decoder = Decoder(args, model, [[1, 2, 3, 4], [4, 1, 3]], room=1)
+    decoder.append(tensor([[2], [2]]), positions=tensor([[4], [3]]))
+    cached = decoder.logits[1].float().log_softmax(-1)
+    plain = model(tensor([[4, 1, 3, 2]])).logits[0, -1].float().log_softmax(-1)
+    limit = 0.02
+    if args.dtype != torch.float32:
+        without_context = model(tensor([[2]])).logits[0, -1].float().log_softmax(-1)
+        limit = max(0.1, 0.9 * (without_context - plain).abs().mean().item())
+    gap = (cached - plain).abs().mean().item()
+    problem = f"with its cache, {model.name_or_path} samples from log-probabilities that are off by {gap:.2f}"
+    require(gap < limit, f"{problem}: install the tested version, with pip install transformers==5.25.1")
 
-Text = str | list[dict]  # plain text, or chat messages
-BREAK = "\ufdd0"  # a noncharacter that no token spans: one inside a special token's name keeps that name text
-MARK = "~%HERE%~"  # finds a part of a message in what a chat template writes
-REASONING = ("reasoning_content", "reasoning", "thinking")
-ROLES = dict(system=(), developer=(), user=(), assistant=("tool_calls", *REASONING), tool=("name", "tool_call_id"))
+
+def start_vllm(args: Args, encoder: "Encoder", model: Model, loss_temperature: float) -> "vllm.LLM":
+    """It reports log-probabilities at the temperature of the loss, so that they compare with ours."""
+    is_untied = model.config.tie_word_embeddings != encoder.config.tie_word_embeddings
+    require(not is_untied, "--use_vllm takes no adapter on a tied head")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must live here to take our weights
+    os.environ["VLLM_MAX_STOP_STRINGS"] = str(max(4, len(args.stop_strings)))
+    unset_hf_deepspeed_config()  # or ZeRO-3 would shard vLLM's model
+    from vllm import LLM
+
+    return LLM(
+        args.model_name_or_path,
+        revision=args.model_revision,
+        dtype=str(args.dtype).removeprefix("torch."),
+        max_model_len=args.longest,
+        gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+        generation_config="vllm",
+        logprobs_mode="raw_logprobs" if loss_temperature == 1 else "processed_logprobs",
+        distributed_executor_backend="external_launcher" if "RANK" in os.environ else None,
+        seed=args.seed,
+        enforce_eager=not torch.cuda.is_available(),
+        enable_sleep_mode=torch.cuda.is_available(),
+        enable_extensible_kv_cache=False,  # or training could not use the memory that sleep frees
+    )
+
+
+def weights_as_in_files(args: Args, model: Model) -> Iterator[tuple[str, Tensor]]:
+    """vLLM expects the names and shapes of a checkpoint. They are made a layer at a time, to spare memory."""
+    for _, layer in groupby(merged_weights(args, model), key=lambda item: re.findall(r"\.\d+\.", item[0])):
+        yield from revert_weight_conversion(model, dict(layer)).items()
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+
+
+MARK = "~%HERE%~"  # finds a message in what a chat template writes
+
+
+@dataclass
+class Row:
+    prompt: list[int]
+    responses: list[list[int]] = field(default_factory=list)
+    masks: list[list[bool]] = field(default_factory=list)  # of each response: True where the assistant wrote it
+    columns: dict = field(default_factory=dict)  # what else the algorithm needs of it
+    truncated: bool = False
+    number: int = 0  # its place in the dataset, from 1
+    weight: float = 1.0  # in an offline loss and its logs; 0 for a row that only fills up a batch
+
+
+@dataclass
+class Layout:
+    """What this script wants of a row. tools/convert_data.py is told the same."""
+
+    kind: str  # "prompt", "example" (with one answer) or "pair"; for a reward model, "scored_example" or "scored_pair"
+    max_prompt_length: int
+    max_length: int  # of a prompt with one answer; or, if there is none, the room that the context leaves to a prompt
+    columns: tuple[str, ...] = ()  # further columns that the script reads
+    for_functions: bool = False  # whether all other columns go to the user's functions
+
+
+class NotPlain(Exception):
+    """A file or a row that tools/convert_data.py must read for us."""
+
+
+class Skipped(Exception):
+    """A row that is counted and left out."""
+
+
+class BadRow(Exception):
+    """A row that stops the run."""
+
+
+def expect_plain(condition: object, problem: str) -> None:
+    if not condition:
+        raise NotPlain(problem)
+
+
+def load_prompts(args: Args, encoder: "Encoder", for_functions: bool) -> tuple[Dataset, Dataset | None]:
+    """The training and the evaluation data. This also sets `args.longest` and `args.columns`."""
+    require(not encoder.has_new_tokens, "--chat_template_path or --eos_token adds tokens: first train them with sft.py")
+    room = encoder.context - args.response_length
+    layout = Layout("prompt", args.max_prompt_length or sys.maxsize, room, for_functions=for_functions)
+    train_data, eval_data = load_splits(args, encoder, layout, tokenize_prompt)
+    args.longest = max(max(data["length"][:]) for data in (train_data, eval_data) if data) + args.response_length
+    args.columns = unread_columns(train_data)
+    return train_data, eval_data
+
+
+def tokenize_prompt(encoder: "Encoder", layout: Layout, record: dict) -> Row:
+    """A `prompt`, or `messages` less the last answer. The row keeps every column, for the reward functions."""
+    columns = {name: cell for name, cell in record.items() if name != "tokenized"}
+    is_beside_chats = isinstance(record.get("chosen") or record.get("messages"), list)
+    if "prompt" in record or "messages" not in record:
+        prompt = record.pop("prompt", None)
+    else:
+        prompt = as_chat(encoder, record.pop("messages"))
+        if prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
+    columns["prompt"] = prompt
+
+    if "tokenized" in record:
+        expect_plain(isinstance(prompt, str | list), "there is no `prompt` beside `tokenized`")
+        return replace(take_tokenized(encoder, layout, record, num_answers=0), columns=columns)
+    if isinstance(prompt, list):
+        expect_plain(as_chat(encoder, prompt)[-1]["role"] != "assistant", "a prompt ends with the assistant's turn")
+        encoder.check(prompt, add_generation_prompt=True)
+        ids = encoder.encode(encoder.render(prompt, add_generation_prompt=True))
+        if len(ids) > min(layout.max_prompt_length, layout.max_length):
+            raise Skipped("a long chat")
+        return Row(ids, columns=columns)
+    expect_plain(not is_beside_chats, "a `prompt` of text stands beside chats")
+    ids = encoder.encode_prompt(as_text(prompt))
+    kept = encoder.keep_end(ids, layout.max_prompt_length)
+    if len(kept) > layout.max_length:
+        raise BadRow(
+            f"it has {len(kept)} tokens, and --response_length leaves {layout.max_length}: see --max_prompt_length"
+        )
+    return Row(kept, columns=columns, truncated=kept != ids)
+
+
+def as_text(cell: object) -> str:
+    if not isinstance(cell, str):
+        raise NotPlain("a column is missing, or holds no text")
+    expect_plain(not re.match(r"""(?s)\s*[\[{].*['"](role|value)['"]\s*:""", cell), "a chat is stored as text")
+    expect_plain(not re.search("[\ud800-\udfff\ufdd0]", cell), "a text holds an invalid character")
+    return cell
+
+
+def as_chat(encoder: "Encoder", cell: object) -> Chat:
+    if not isinstance(cell, list) or not cell:
+        raise NotPlain("a cell holds no messages")
+    for message in cell:
+        expect_plain(isinstance(message, dict) and message.keys() == {"role", "content"}, "a message has other keys")
+        expect_plain(message["role"] in ("system", "user", "assistant"), "a message has another role")
+        expect_plain(not encoder.markers.search(as_text(message["content"])), "a message quotes a special token")
+    return cell
+
+
+def take_tokenized(encoder: "Encoder", layout: Layout, record: dict, num_answers: int) -> Row:
+    """The ids in `tokenized`, from tools/convert_data.py or from the user. They stand for the row's text."""
+    for name in (
+        "prompt",
+        "completion",
+        "chosen",
+        "rejected",
+        "messages",
+        "text",
+        "system",
+        "tools",
+        "chat_template_kwargs",
+    ):
+        record.pop(name, None)
+    given = record.pop("tokenized")
+    if not isinstance(given, dict) or not {"prompt"} <= given.keys() <= {"prompt", "responses", "masks", "truncated"}:
+        raise BadRow("`tokenized` must hold ids as `prompt` and `responses`, and may hold `masks`")
+    row = Row(**{key: value for key, value in given.items() if value is not None})
+    parts = [row.prompt, *row.responses]
+    for ids in parts:
+        if not isinstance(ids, list) or not ids or not all(token in range(encoder.vocab_size) for token in ids):
+            raise BadRow("`tokenized` holds something else than lists of this model's ids")
+    row.masks = row.masks or [[True] * len(response) for response in row.responses]
+    lengths = [len(response) for response in row.responses]
+    if len(lengths) != num_answers or lengths != [len(mask) for mask in row.masks] or not all(map(any, row.masks)):
+        raise BadRow(f"`tokenized` needs {num_answers} responses, with masks that are as long and not all false")
+    if len(row.prompt) + max(lengths, default=0) > layout.max_length:
+        raise BadRow(f"`tokenized` has more than {layout.max_length} tokens")
+    return row
+
+
+def load_splits(args: Args, encoder: "Encoder", layout: Layout, tokenize: Callable) -> tuple[Dataset, Dataset | None]:
+    """The training and the evaluation data."""
+    train_data = load_data(args, encoder, layout, tokenize, args.dataset_name, args.dataset_train_split)
+    show_row(encoder, *fetch(train_data, [0]))
+    if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
+        say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
+        return train_data, None
+    name = args.eval_dataset_name or args.dataset_name
+    split = args.dataset_eval_split or "validation"
+    return train_data, load_data(args, encoder, layout, tokenize, name, split, args.max_eval_samples)
+
+
+def load_data(
+    args: Args, encoder: "Encoder", layout: Layout, tokenize: Callable, name: str, split: str, limit: int | None = None
+) -> Dataset:
+    """Plain data is read here. Other data is first made plain by tools/convert_data.py, or else tokenized by it."""
+    config = args.dataset_config if name == args.dataset_name else None
+    work = partial(tokenize_record, tokenize, encoder, layout)
+    request = {"name": name, "config": config, "split": split, "limit": limit} | asdict(layout)
+
+    data, problems = tokenize_all(work, name, config, split, limit)
+    if problems:
+        path = convert(args, encoder, request | {"tokenize": []}, problems)
+        data, problems = tokenize_all(work, path)
+    if problems:
+        path = convert(args, encoder, request | {"tokenize": list(problems)}, problems)
+        data, problems = tokenize_all(work, path)
+
+    table = data.select_columns(["length", "outcome", "note"]).to_pandas()
+    for i, note in table.note[table.outcome.isin(["BadRow", "NotPlain"])].items():
+        raise Refusal(f"{name}: row {i + 1}: {note}")
+    counts = ", ".join(f"{count} {note}" for note, count in table.note.value_counts().items())
+    lengths = table.length[table.outcome == "Row"]
+    require(len(lengths), f"{name} has no usable row: {counts}")
+    data = data.select(lengths.index.to_numpy())
+    others = "for the functions" if layout.for_functions else "not read"
+    say(f"{name}: {counts}; tokens: mean {lengths.mean():.0f}, max {lengths.max()}; {others}: {unread_columns(data)}")
+    return data
+
+
+def tokenize_all(
+    work: Callable, name: str, config: str | None = None, split: str = "train", limit: int | None = None
+) -> tuple[Dataset, dict[int, str]]:
+    """The tokenized rows, in a memory-mapped cache, and by number why some are not plain. 0 is the file itself."""
+    with PartialState().local_main_process_first():  # the machine's other processes then find the cache
+        try:
+            data = read_records(name, config, split)
+        except NotPlain as problem:
+            return Dataset.from_list([]), {0: str(problem)}
+        if limit and limit < len(data):
+            data = data.take(limit)
+        num_proc = min(os.cpu_count() or 1, len(data) // 20_000) or None
+        data = data.map(work, True, remove_columns=data.column_names, num_proc=num_proc, writer_batch_size=100)
+    notes = zip(data["outcome"][:], data["note"][:], strict=True)
+    return data, {number: note for number, (outcome, note) in enumerate(notes, 1) if outcome == "NotPlain"}
+
+
+def read_records(name: str, config: str | None, split: str) -> Dataset:
+    """JSON lines stay text, as Arrow's reader would turn a string such as "2024-01-01" into another type."""
+    path = Path(name)
+    if not path.exists():
+        require(not name.endswith((".jsonl", ".gz", ".parquet", ".json", ".csv", ".tsv")), f"No such file: {name}")
+        with blame(f"{name} (no such file, so taken as a hub id)"):
+            if datasets.load_dataset_builder(name, config).name == "parquet":
+                return datasets.load_dataset(name, config, split=split)
+        raise NotPlain("it is not stored as Parquet")
+    if not config and list(path.glob(f"{glob.escape(split)}*")) == [path / f"{split}.jsonl"]:
+        path = path / f"{split}.jsonl"
+    is_plain = path.name.endswith((".jsonl", ".jsonl.gz", ".parquet")) and path.is_file() and "[" not in split
+    expect_plain(is_plain, "it is not a whole file of JSON lines or Parquet")
+    with path.open("rb") as file:  # the cache goes by content
+        cache_dir = os.path.join(
+            datasets.config.HF_DATASETS_CACHE, hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        )
+    try:
+        if path.suffix == ".parquet":
+            return Dataset.from_parquet(glob.escape(str(path)), cache_dir=cache_dir)
+        return Dataset.from_text(glob.escape(str(path)), cache_dir=cache_dir).rename_column("text", "json")
+    except (datasets.exceptions.DatasetGenerationError, OSError, ValueError) as error:
+        raise NotPlain(f"it cannot be read: {error.__cause__ or error}") from None
+
+
+def tokenize_record(tokenize: Callable, encoder: "Encoder", layout: Layout, record: dict, i: int) -> dict:
+    """`tokenize` pops the columns that it reads, and returns a Row or raises one of the three exceptions above."""
+    try:
+        record = parse_record(record)
+        if "skipped_for" in record:
+            raise Skipped(record["skipped_for"])
+        row = tokenize(encoder, layout, record)
+        unread = {name for name, cell in record.items() if cell not in (None, "", []) and cell == cell}  # not NaN
+        doubtful = {"system", "input", "history", "functions", "tools", "chat_template_kwargs", "image", "images"}
+        if not layout.for_functions:
+            doubtful.add("label")
+        expect_plain(not unread & doubtful, f"{sorted(unread & doubtful)} may hold a part of the question or the label")
+    except (NotPlain, Skipped, BadRow) as problem:
+        note = f"skipped for {problem}" if isinstance(problem, Skipped) else str(problem)
+        return {"outcome": type(problem).__name__, "note": note, "row": "", "length": 0, "checksum": 0, "unread": ""}
+    row.number = i + 1
+    text = json.dumps(vars(row), default=str)
+    return {
+        "outcome": "Row",
+        "note": "truncated" if row.truncated else "whole",
+        "row": text,  # as JSON, or Arrow would give each row the keys and the types of the others
+        "length": len(row.prompt) + max(map(len, row.responses), default=0),
+        "checksum": zlib.crc32(text.encode()),
+        "unread": "\n".join(sorted(unread)),
+    }
+
+
+def parse_record(record: dict) -> dict:
+    if list(record) == ["json"]:
+        expect_plain(len(record["json"]) <= 10_000_000, "it is too long")
+        try:
+            record = copy.deepcopy(json.loads(record["json"]))  # as for a reward function, which limits its depth
+        except (ValueError, RecursionError):
+            raise NotPlain("it is not JSON, or is nested too deeply") from None
+        expect_plain(isinstance(record, dict), "it does not name its columns")
+    columns = {name.strip().lower(): cell for name, cell in record.items()}
+    expect_plain(len(columns) == len(record), "two columns have one name")
+    return columns
+
+
+def convert(args: Args, encoder: "Encoder", request: dict, problems: dict[int, str]) -> str:
+    """Have tools/convert_data.py write JSON lines into the run's folder, and return their path."""
+    number, problem = next(iter(problems.items()))
+    reason = f"{request['name']}: row {number}: {problem}" if number else f"{request['name']}: {problem}"
+    with TemporaryDirectory() as folder:
+        encoder.tokenizer.save_pretrained(folder)
+        setting = {
+            "format": 1,
+            "folder": str(args.output_dir.absolute() / "converted"),
+            "tokenizer": folder,
+            "has_template": bool(encoder.tokenizer.chat_template),
+            "stop_ids": encoder.stop_ids,
+        }
+        path = run_tool(reason, "convert_data", "--request", stdin=json.dumps(request | setting))
+    say(f"{reason}, so tools/convert_data.py wrote {path}")
+    return path
+
+
+def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
+    return [Row(**json.loads(text)) for text in data[[int(i) for i in indices]]["row"]]
+
+
+def unread_columns(data: Dataset) -> list[str]:
+    return sorted({name for names in set(data["unread"][:]) for name in names.splitlines()})
+
+
+def show_row(encoder: "Encoder", row: Row) -> None:
+    """Print a row as the model reads it, with the middle of each long part left out."""
+    for response, mask in zip(row.responses or [[]], row.masks or [[]], strict=True):
+        tokens = zip([False] * len(row.prompt) + mask, row.prompt + response, strict=True)
+        text = ""
+        for is_trained, part in groupby(tokens, key=lambda pair: pair[0]):
+            words = encoder.tokenizer.decode([token for _, token in part], clean_up_tokenization_spaces=False)
+            if len(words) >= 200:
+                words = f"{words[:90]} ... {words[-90:]}"
+            text += f"[[{words}]]" if is_trained else words
+        legend = ", with its [[trained part]]" if mask else ""
+        say(f"row {row.number} as the model reads it{legend}: {text!r}")
 
 
 class Encoder:
     """A model's tokenizer and chat template, with the ids that end a response and the length of its context."""
 
-    def __init__(self, name: str, args: "Args | None" = None, spare: Any = None) -> None:
+    def __init__(self, name: str, args: "Args | None" = None, spare: Tokenizer | None = None) -> None:
         """The policy's gets `args`, for its revision, template and EOS. One with no tokenizer files gets `spare`."""
-        revision = args and args.model_revision
-        with blame(name if Path(name).exists() else f"{name} (no such folder, so taken as a hub id)"):
-            adapter = transformers.utils.find_adapter_config_file(name, revision=revision)
-            words = shlex.join([name, "--revision", revision] if revision else [name])
-            require(not adapter, f"{name} is an adapter: run `{TOOL.format('merge_adapter')} {words}`")
-            self.config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-            require(not self.config.is_encoder_decoder, f"{name} is an encoder-decoder: see examples/dpo_seq2seq.py")
-            require(not hasattr(self.config, "quantization_config"), f"{name} is quantized: give its original")
-            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        text_config, declared = self.config.get_text_config(), []
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers' stand-in for missing files
+        revision = args.model_revision if args else None
+        self.config, self.tokenizer = load_config_and_tokenizer(name, revision)
+        text_config = self.config.get_text_config()
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers' stand-in for missing files
             require(spare and abs(text_config.vocab_size - len(spare)) < 512, f"{name} has no tokenizer files")
-            self.tokenizer = tokenizer = spare
+            self.tokenizer = spare
         self.context = getattr(text_config, "max_position_embeddings", None) or sys.maxsize
+
+        declared_stops = []
         with suppress(OSError):  # there need not be a generation config
-            declared = np.ravel(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id or []).tolist()
-        self.known_stops, size = [tokenizer.eos_token_id, *declared], len(tokenizer)
+            declared = GenerationConfig.from_pretrained(name, revision=revision).eos_token_id
+            declared_stops = np.ravel(declared or []).tolist()
+        self.known_stops = [self.tokenizer.eos_token_id, *declared_stops]  # which the model has learnt to write
+        size = len(self.tokenizer)
         if args:
-            set_chat_template(tokenizer, args.chat_template_path, args.eos_token)
-        self.grown = len(tokenizer) > max(size, text_config.vocab_size)
-        self.newline, added = tokenizer.encode("\n", add_special_tokens=False), tokenizer.added_tokens_decoder
-        self.bos = [i for i in tokenizer.encode("a")[:1] if i in (tokenizer.bos_token_id, tokenizer.cls_token_id)]
+            set_chat_template(self.tokenizer, args.chat_template_path, args.eos_token)
+        self.has_new_tokens = len(self.tokenizer) > size
+        self.vocab_size = max(len(self.tokenizer), text_config.vocab_size)
+        self.stop_ids = [i for i in dict.fromkeys([self.tokenizer.eos_token_id, *declared_stops]) if i is not None]
 
-        # Ask the template how it ends the last turn and an earlier one, which is not always with a declared EOS.
-        chat, ending, self.between = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")], [], []
-        with suppress(ValueError):
-            ending = self.encode(self.after(chat[:2], 1))
-            self.between = self.encode(self.after(chat, 1, add_generation_prompt=True))
-        self.stop_ids = [i for i in dict.fromkeys([tokenizer.eos_token_id, *declared]) if i is not None]
-        if not set(self.between) & set(self.stop_ids):
+        self.newline = self.encode("\n")
+        starters = (self.tokenizer.bos_token_id, self.tokenizer.cls_token_id)
+        self.bos = [i for i in self.tokenizer.encode("a")[:1] if i in starters]  # if the tokenizer adds one
+        self.find_markers()
+
+    def find_markers(self) -> None:
+        """Ask the template how it ends the assistant's turn, which is not always with a declared EOS."""
+        question = {"role": "user", "content": "?"}
+        chat = [question, {"role": "assistant", "content": f"?{MARK}"}]
+        ending = []  # after the last turn
+        between = []  # after an earlier one
+        with suppress(NotPlain):
+            ending = self.encode(self.render(chat).rpartition(MARK)[2])
+            between = self.encode(self.render([*chat, question], add_generation_prompt=True).rpartition(MARK)[2])
+        added = self.tokenizer.added_tokens_decoder
+        if not set(between) & set(self.stop_ids):
             self.stop_ids += [i for i in ending if i in added and added[i].special and i not in self.stop_ids][:1]
-        self.ending = list(itertools.dropwhile(lambda i: i not in self.stop_ids, ending))  # a chat's, from its stop id
-        names = [MARK, *(str(each) for i, each in added.items() if each.special or i in self.stop_ids + self.between)]
-        self.markers = "|".join(re.escape(each) for each in names if not re.search(r"(?i)^\s*$|think\W$", each))
+        self.chat_ending = list(dropwhile(lambda i: i not in self.stop_ids, ending))  # from its stop id on
 
-    def literal(self, value: Any) -> Any:
-        """Text, or anything that JSON can hold, in which no special token's name is read as that token."""
-        text, inside = json.dumps(value, ensure_ascii=False, default=str), re.compile(r"(?<=.)\b|(?=.$)")
-        return json.loads(re.sub(self.markers, lambda name: inside.sub(BREAK, name[0], count=1), text))
+        # Inside a message, these names must stay text. Whitespace and <think> tags are tokens there too.
+        names = [str(token) for i, token in added.items() if token.special or i in self.stop_ids + between]
+        names = [name for name in names if name.strip() and not re.search(r"(?i)think\W$", name)]
+        self.markers = re.compile("|".join(map(re.escape, [MARK, *names])))
 
-    def encode(self, text: str, bos: bool = False) -> list[int]:
-        """What follows a BREAK is read after a newline, or SentencePiece would put a space before it."""
-        ids_of, skip = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False), len(self.newline)
-        first, *pieces = text.encode().decode().split(BREAK)  # this names half an emoji, which the tokenizer does not
-        ids = ids_of(first)
-        for piece in pieces:
-            joined = ids_of("\n" + piece)
-            ids += joined[skip:] if joined[:skip] == self.newline else ids_of(piece)
-        return self.bos + ids if bos and ids and ids[:1] != self.bos else ids
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Plain text, with one BOS if the tokenizer uses that."""
+        ids = self.encode(text)
+        if not ids:
+            raise Skipped("an empty prompt")
+        return ids if ids[:1] == self.bos else self.bos + ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other text is read after a newline, or SentencePiece would put a space before it."""
+        ids = self.encode("\n" + text)
+        if ids[: len(self.newline)] == self.newline:
+            return ids[len(self.newline) :]
+        return self.encode(text)
 
     def keep_end(self, ids: list[int], length: int) -> list[int]:
         """Cut from the left, sparing a BOS."""
-        bos = ids[:1] if ids[0] in (self.tokenizer.bos_token_id, *self.bos) and length > 1 else []
-        return ids if len(ids) <= length else bos + ids[len(bos) - length :]
+        if len(ids) <= length:
+            return ids
+        if length > 1 and ids[0] in (self.tokenizer.bos_token_id, *self.bos):
+            return ids[:1] + ids[-(length - 1) :]
+        return ids[-length:]
 
-    def render(self, chat: list[dict], **options: Any) -> str:
+    def render(self, chat: Chat, **options: object) -> str:
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, **options)
-        except Exception as error:
-            cause = error if self.tokenizer.chat_template else "there is none"
-            raise ValueError(f"the chat template fails ({cause}): mend the chat or give --chat_template_path") from None
+        except Exception as error:  # a template may raise anything
+            raise NotPlain(f"the chat template fails ({error})") from None
 
-    def after(self, chat: list[dict], i: int, **options: Any) -> str:
-        """What the template writes after message i's text, or after the name of its last tool call."""
-        message = copy.deepcopy(chat[i])
-        part, key = (message["tool_calls"][-1]["function"], "name") if "tool_calls" in message else (message, "content")
-        part[key] = f"{part[key]}{MARK}"
-        return self.render([*chat[:i], message, *chat[i + 1 :]], **options).split(MARK, 1)[-1].replace(MARK, "")
-
-    def check(self, chat: list[dict], **options: Any) -> None:
-        """Stop if the template leaves out any part of a chat but an earlier turn's reasoning."""
-        chat, lost = copy.deepcopy(chat), set()
-        parts = [(each, "content", f"the text of message {i} ({each['role']})") for i, each in enumerate(chat, 1)]
-        calls = [call["function"] for message in chat for call in message.get("tool_calls", [])]
-        parts += [(call, "name", f"tool call {i}.") for i, call in enumerate(calls, 1)]
-        parts += [(chat[-1], key, "the reasoning") for key in REASONING if key in chat[-1]]
-        if chat[-1]["role"] == "assistant" and re.search(r"(?s)<think>\s*\S.*</think>", chat[-1]["content"]):
-            chat[-1]["content"] = chat[-1]["content"].replace("</think>", f"{MARK}the reasoning</think>")
-            lost.add("the reasoning")
-        for holder, key, part in parts:
-            if str(holder[key]).strip():
-                holder[key] = f"{holder[key]}{MARK}{part}"
-                lost.add(part)
-        text = self.render(chat, **options)
-        lost = {part for part in lost if MARK + part not in text}
-        if options.get("tools") and text == self.render(chat, **options | {"tools": None}):
-            lost.add("`tools`")
-        expect(not lost, f"the chat template leaves out {', '.join(sorted(lost))} (--chat_template_path takes another)")
+    def check(self, chat: Chat, **options: object) -> None:
+        """The template must write every message."""
+        marks = {i: f"{MARK}{i}." for i, message in enumerate(chat) if (message["content"] or "").strip()}
+        marked = [message.copy() for message in chat]
+        for i, mark in marks.items():
+            marked[i]["content"] += mark
+        text = self.render(marked, **options)
+        for i, mark in marks.items():
+            expect_plain(mark in text, f"the chat template leaves out the text of message {i + 1} ({chat[i]['role']})")
 
 
-def set_chat_template(tokenizer: Any, path: str | None, eos_token: str | None) -> None:
+def load_config_and_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, Tokenizer]:
+    with blame(name if Path(name).exists() else f"{name} (no such folder, so taken as a hub id)"):
+        if transformers.utils.find_adapter_config_file(name, revision=revision):
+            words = [name, "--revision", revision] if revision else [name]
+            raise Refusal(f"{name} is an adapter: run `{tool_command('merge_adapter', *words)}`")
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        require(not config.is_encoder_decoder, f"{name} is an encoder-decoder: see examples/dpo_seq2seq.py")
+        require(not hasattr(config, "quantization_config"), f"{name} is quantized: give its original")
+        return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def set_chat_template(tokenizer: Tokenizer, path: str | None, eos_token: str | None) -> None:
     """Take a template from a file or another model. That model's markers and the EOS become tokens if they are new."""
     with blame(f"--chat_template_path {path}"):
         if path and (Path(path).is_file() or path.endswith(".jinja")):
@@ -940,321 +1619,103 @@ def set_chat_template(tokenizer: Any, path: str | None, eos_token: str | None) -
             tokenizer.chat_template = source.get_chat_template()
             special = [str(token) for token in source.added_tokens_decoder.values() if token.special]
             tokenizer.add_tokens([token for token in special if token in tokenizer.chat_template], special_tokens=True)
-    tokenizer.add_special_tokens({"eos_token": eos_token} if eos_token else {})
-
-
-def expect(condition: object, problem: str) -> None:
-    """For a row in a layout that the scripts do not take, and that tools/convert_data.py may."""
-    if not condition:
-        raise NotImplementedError(problem)
-
-
-def as_text(cell: Any) -> Text:
-    """Text, or a copy of messages in transformers' chat format. Plain ShareGPT is read too."""
-    if not isinstance(cell, list | dict):
-        expect(not re.match(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""", str(cell)), "a chat is stored as text")
-        return "" if cell is None or cell != cell else str(cell)  # pandas writes an empty cell as NaN
-    chat = []
-    for given in copy.deepcopy(cell if isinstance(cell, list) else [cell]):
-        expect(isinstance(given, dict), "a cell holds neither text nor messages")
-        message = {key: value for key, value in given.items() if value not in (None, [])}  # Parquet fills in keys
-        if {"from", "value"} <= set(message):
-            speaker, message["content"] = message.pop("from"), message.pop("value")
-            message["role"] = {"human": "user", "gpt": "assistant"}.get(speaker, speaker)
-        role, content = message.get("role", ""), message.get("content", "")
-        known = role in ROLES and set(message) <= {"role", "content", "weight", *ROLES[role]}
-        expect(known, f"a message has an unknown role or key: {role!r} with {[*message]}")
-        expect({"content", "tool_calls"} & {*given, *message}, "a message has no `content`")
-        expect(message.get("weight", 1) in (0, 1), "a message's `weight` is not 0 or 1")
-        if isinstance(content, list) and all(type(part) is dict and type(part.get("text")) is str for part in content):
-            content = "".join(part["text"] for part in content)
-        expect(not isinstance(content, list | dict), "a message's `content` is neither text nor parts with `text`")
-        for call in message.get("tool_calls", []):
-            expect("function" in call, "a tool call has no `function`")
-            call["function"]["arguments"] = from_json(call["function"].get("arguments")) or {}
-        chat.append(message | {"content": str(content)})
-    return chat or ""
-
-
-def as_chat(text: Text, role: str) -> list[dict]:
-    return text if isinstance(text, list) else [{"role": role, "content": text}] if text else []
-
-
-def from_json(cell: Any) -> Any:
-    return json.loads(cell) if isinstance(cell, str) and cell else cell
-
-
-def system_message(record: dict, chat: list[dict]) -> list[dict]:
-    """The `system` column as a message, unless the chat has that already."""
-    system = as_chat(as_text(record.pop("system", None)), "system")
-    expect(not system or chat[0]["role"] != "system" or chat[:1] == system, "`system` differs from the chat's own")
-    return [] if chat[:1] == system else system
-
-
-def template_options(record: dict) -> dict:
-    options = dict(from_json(record.pop("chat_template_kwargs", None)) or {})
-    if tools := from_json(record.pop("tools", None)):
-        expect(all("function" in each for each in tools), "a tool has no `function`")
-        options["tools"] = tools
-    return options
-
-
-def is_open(prompt: list[dict]) -> bool:
-    """Whether a prompt ends inside an assistant's turn."""
-    return bool(prompt) and prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]
-
-
-def join_chat(prompt: list[dict], answer: list[dict]) -> list[dict]:
-    """An answer continues the assistant's turn in which its prompt ends."""
-    if is_open(prompt) and answer[0]["role"] == "assistant":
-        joined = prompt[-1] | answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}
-        return [*prompt[:-1], joined, *answer[1:]]
-    return prompt + answer
-
-
-def tokenize_prompt(encoder: Encoder, limit: int | None, room: int, judged: bool, record: dict) -> "Row | str":
-    """`room` is what the context leaves to a prompt. Plain text may lose its start, but a chat is whole or skipped."""
-    columns, beside_chats = dict(record), isinstance(record.get("chosen") or record.get("messages"), list)
-    if judged:  # by functions, which get every column
-        record.pop("label", None)
-    if "prompt" not in record and isinstance(chat := as_text(record.pop("messages", None)), list):
-        record["prompt"] = chat[:-1] if chat[-1]["role"] == "assistant" else chat
-    prompt = as_text(record.pop("prompt"))
-    if not prompt or isinstance(prompt, str) and not beside_chats:  # UltraFeedback's text is a user's turn
-        if not (ids := encoder.encode(str(prompt), bos=True)):
-            return "an empty prompt"
-        if len(kept := encoder.keep_end(ids, limit or len(ids))) > room:
-            raise ValueError(f"it has {len(kept)} tokens, and --response_length leaves {room}: see --max_prompt_length")
-        return Row(kept, columns=columns | {"prompt": prompt}, truncated=kept != ids)
-    prompt = system_message(record, as_chat(prompt, "user")) + as_chat(prompt, "user")
-    chat, options = encoder.literal((prompt, template_options(record)))
-    options["continue_final_message" if is_open(prompt) else "add_generation_prompt"] = True
-    encoder.check(chat, **options)
-    ids = encoder.encode(encoder.render(chat, **options))
-    return Row(ids, columns=columns | {"prompt": prompt}) if len(ids) <= min(limit or room, room) else "a long chat"
-
-
-# ---- Files and batches -----------------------------------------------------------------------------------------------
-
-
-@dataclass
-class Row:
-    prompt: list[int]
-    responses: list[list[int]] = field(default_factory=list)
-    masks: list[list[bool]] = field(default_factory=list)  # of each response: True where the assistant wrote it
-    columns: dict[str, Any] = field(default_factory=dict)  # what else the algorithm needs of it
-    truncated: bool = False
-    number: int = 0  # its place in the dataset, from 1
-    weight: float = 1.0  # in an offline loss and its logs; 0 for a row that only fills up a batch
-
-
-def read_files(files: list[str], versions: object) -> Iterator[dict[str, str]]:
-    """Yield each row as JSON. Arrow's readers would turn text such as "007", "NA" or "2024-01-01" into other types."""
-    csv.field_size_limit(2**31 - 1)
-    for name in files:
-        with fsspec.open(name, "rt", compression="infer", encoding="utf-8-sig") as file:
-            first = next((line for line in file if line.strip()), "")
-            lines: Iterable = itertools.chain([first], file)
-            if re.search(r"(?i)sv(\.gz)?$", name):
-                lines = map(json.dumps, read_table(lines, delimiter=max("\x1f,;\t", key=first.count)))  # or one column
-            elif first.lstrip().startswith("["):
-                lines = map(json.dumps, json.loads("".join(lines)))
-            yield from ({"json": line} for line in lines if line.strip())
-
-
-def read_table(lines: Iterable[str], delimiter: str) -> Iterator[dict]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    table = (cells for cells in reader if "".join(cells).strip())
-    header, start = [name.strip().lower() for name in next(table, [])], reader.line_num + 1
-    expect(all(header.count(name) == 1 for name in header if name), f"the header names a column twice: {header}")
-    with suppress(csv.Error):
-        for cells in table:
-            tabs = [line.count("\t") for line in "\t".join(cells).split("\n")]
-            if any(cells[len(header) :]) or delimiter == "\t" and tabs[1:] and set(tabs) == {len(header) - 1}:
-                break  # too many cells, or rows that a stray quote has joined
-            yield dict(itertools.zip_longest(header, cells[: len(header)]))
-            start = reader.line_num + 1
-        else:
-            return
-    raise ValueError(f"line {start} does not fit the header {header}: quote cells, and leave no title above the header")
-
-
-def load_rows(name: str, config: str | None, split: str) -> Dataset:
-    """A file, a folder, a `save_to_disk` or a hub id. In a folder, only numbered shards make one split."""
-    path, whole, is_text = Path(name), split.partition("[")[0], re.compile(r"(?i)\.(jsonl?|[ct]sv)(\.gz)?$").search
-    if (path / "state.json").exists():
-        return datasets.load_from_disk(name)
-    if path.suffix.lower() == ".parquet":
-        return Dataset.from_parquet(glob.escape(name))
-    files = [] if config else sorted(str(file) for file in path.glob(f"{whole}*") if file.is_file())
-    files = [name] if path.is_file() or is_text(name) else files
-    files = files or list((datasets.load_dataset_builder(name, config).config.data_files or {}).get(whole, []))
-    kinds = {re.sub(r"-\d+-of-.*|(\b|_)\d+(?=[-_.])", "", Path(file).name) for file in files}
-    complete = all(len(files) % int(total) == 0 for total in re.findall(r"-of-(\d+)", str(files)))
-    expect(not path.is_dir() or len(kinds) < 2 and complete, f"give one file, or all shards: {whole} could be {files}")
-    if not path.is_file() and not (files and all(map(is_text, files))):
-        return datasets.load_dataset(name, config, split=split)
-    expect(any(read_files(files, None)), "there are no rows")
-    versions = [(os.path.abspath(file), os.stat(file).st_mtime_ns) for file in files if "://" not in file]  # cache key
-    data = Dataset.from_generator(partial(read_files, files, versions), writer_batch_size=100)
-    [span] = datasets.ReadInstruction.from_spec(split).to_absolute({whole: len(data)})  # such as train[:1000]
-    return data.select(range(len(data))[span.from_ : span.to])
-
-
-def tokenize_record(tokenize: Callable[[dict], Row | str], chat: bool, converter: str, record: dict, i: int) -> dict:
-    """`tokenize` gets TRL's columns, pops those that it uses, and returns a Row or the reason to skip it."""
-    try:
-        record = json.loads(record["json"]) if list(record) == ["json"] else record
-        expect(hasattr(record, "items"), "it does not name its columns")
-        record = {name.strip().lower(): cell for name, cell in record.items()}
-        if "conversations" in record and not {"prompt", "messages", "text"} & set(record):  # ShareGPT
-            record["prompt" if "chosen" in record else "messages"] = record.pop("conversations")
-        elif "instruction" in record and not {"prompt", "messages", "text"} & set(record):  # Alpaca
-            text = "\n\n".join(filter(None, (str(as_text(record.pop(name, ""))) for name in ("instruction", "input"))))
-            record["prompt"] = as_chat(text, "user") if chat else text and text + "\n\n"
-            record |= {"completion": record["output"]} if "output" in record else {}
-        names = list(record)
-        row = tokenize(record)
-        unused = {name for name, cell in record.items() if cell not in (None, "", []) and cell == cell}
-        unused -= {"output"} if "completion" in set(names) - set(record) else set()  # Alpaca's, read as `completion`
-        doubtful = sorted(unused & {"system", "input", "history", "label", "functions", "tools", "image", "images"})
-        expect(isinstance(row, str) or not doubtful, f"{doubtful} may hold a part of the question or the label")
-    except (KeyError, NotImplementedError) as error:
-        problem = f"there is no column {error}, only {names}" if isinstance(error, KeyError) else error
-        raise ValueError(f"row {i + 1}: {problem}: run `{converter}`") from None
-    except Exception as error:
-        raise ValueError(f"row {i + 1}{' is not JSON' * isinstance(error, json.JSONDecodeError)}: {error}") from None
-    if isinstance(row, str):
-        return dict(row="", length=0, checksum=0, note=f"skipped for {row}", unused="")
-    text, note = json.dumps(vars(row) | {"number": i + 1}, default=str), "truncated" if row.truncated else "whole"
-    length = len(row.prompt) + max(map(len, row.responses), default=0)
-    return dict(row=text, length=length, checksum=zlib.crc32(text.encode()), note=note, unused="\n".join(unused))
-
-
-def load_data(args: Args, encoder: Encoder, tokenize: Callable, name: str, split: str, limit: int | None) -> Dataset:
-    """Tokenize on the main process into a memory-mapped cache, which the other processes then find."""
-    config = args.dataset_config if name == args.dataset_name else None
-    source = [name] if Path(name).is_file() else [name, "--split", split, *(["--config", config] if config else [])]
-    converter = f"{TOOL.format('convert_data')} {shlex.join(source)}"
-    with blame(name), PartialState().main_process_first():
-        data = load_rows(name, config, split)
-        data = data.take(limit) if limit and limit < len(data) else data
-        work = partial(tokenize_record, tokenize, bool(encoder.tokenizer.chat_template), converter)
-        workers = min(os.cpu_count() or 1, len(data) // 20_000) or None
-        data = data.map(work, True, remove_columns=data.column_names, num_proc=workers, writer_batch_size=100)
-    table = data.select_columns(["length", "note", "unused"]).to_pandas()
-    kept, counts = table[table.length > 0], ", ".join(f"{n} {note}" for note, n in table.note.value_counts().items())
-    require(len(kept), f"{name} has no usable row: {counts}")
-    unused = sorted({column for columns in set(kept.unused) for column in columns.splitlines()})
-    say(f"{name}: {counts}; tokens: mean {kept.length.mean():.0f}, max {kept.length.max()}; not read: {unused}")
-    return data.select(kept.index.to_numpy())
-
-
-def load_splits(args: Args, encoder: Encoder, tokenize: Callable) -> tuple[Dataset, Dataset | None]:
-    """The training and the evaluation data. The first row is shown as the model reads it."""
-    train = load_data(args, encoder, tokenize, args.dataset_name, args.dataset_train_split, None)
-    [row] = fetch(train, [0])
-    for response, mask in zip(row.responses or [[]], row.masks or [[]], strict=True):
-        text, tokens = "", zip([False] * len(row.prompt) + mask, row.prompt + response, strict=True)
-        for trained, span in itertools.groupby(tokens, key=operator.itemgetter(0)):
-            words = encoder.tokenizer.decode([token for _, token in span], clean_up_tokenization_spaces=False)
-            text += ("[[{}]]" if trained else "{}").format(re.sub(r"(?s)^(.{90}).{20,}(.{90})$", r"\1 ... \2", words))
-        say(f"row {row.number} as the model reads it{', with its [[trained part]]' * bool(mask)}: {text!r}")
-    if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
-        say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
-        return train, None
-    name, split = args.eval_dataset_name or args.dataset_name, args.dataset_eval_split or "validation"
-    return train, load_data(args, encoder, tokenize, name, split, args.max_eval_samples)
-
-
-def load_prompts(args: Args, encoder: Encoder) -> tuple[Dataset, Dataset | None]:
-    limits = args.max_prompt_length, encoder.context - args.response_length
-    splits = load_splits(args, encoder, partial(tokenize_prompt, encoder, *limits, bool(args.reward_fn)))
-    args.longest = max(max(data["length"][:]) for data in splits if data) + args.response_length
-    args.columns = sorted({name for names in set(splits[0]["unused"][:]) for name in names.splitlines()})
-    return splits
-
-
-def fetch(data: Dataset, indices: Iterable[int]) -> list[Row]:
-    return [Row(**json.loads(text)) for text in data[[int(i) for i in indices]]["row"]]
+    if eos_token:
+        tokenizer.add_special_tokens({"eos_token": eos_token})
 
 
 # ---- Models and engines ----------------------------------------------------------------------------------------------
 
-TOOLS = Path(__file__).with_name("tools")
-BESIDE = (TOOLS / "upgrade_run.py").exists()  # if not, this is a copy, and messages name the installed tools
-TOOL = f"python {shlex.quote(str(TOOLS))}/{{}}.py" if BESIDE else "python -m onefile_rlhf.tools.{}"
-POSITIVE = "_size|_length|_epochs|^(eval_)?num_|^max_(steps|eval|turns)|accumul|episodes|multiple|^beta|^temp|ratio"
+
+class Refusal(SystemExit):
+    """A mistake of the user's, which ends the run with one line and no traceback."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"error: {problem}")
+        self.problem = problem
 
 
 def require(condition: object, problem: str) -> None:
     if not condition:
-        sys.exit(f"error: {problem}")
+        raise Refusal(problem)
 
 
 @contextmanager
 def blame(culprit: str) -> Iterator[None]:
-    """Turn a library's exception into one line that names the flag or file behind it."""
+    """For a library's call on the user's input: its exception becomes one line that names the flag or the file."""
     try:
         yield
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
-        fix = ": save it as UTF-8 text, or from a spreadsheet as CSV UTF-8" * isinstance(cause, UnicodeDecodeError)
-        sys.exit(f"error: {culprit}: {' '.join(str(cause).split())[:900] or repr(cause)}{fix}")
+        cause = " ".join(str(error).split())[:900] or repr(error)
+        raise Refusal(f"{culprit}: {cause}") from None
 
 
-def library(name: str) -> Any:
-    require(importlib.util.find_spec(name), f"this run needs {name}: pip install {name}")
-    return importlib.import_module(name)
+def require_positive(args: Args, *names: str) -> None:
+    for name in names:
+        require(getattr(args, name) is None or getattr(args, name) > 0, f"--{name} must be above 0")
 
 
-def say(message: str) -> None:
-    PartialState().print(message, flush=True)
+def require_not_negative(args: Args, *names: str) -> None:
+    for name in names:
+        require(getattr(args, name) is None or getattr(args, name) >= 0, f"--{name} must not be negative")
 
 
-def tensor(values: Any) -> Tensor:
-    return torch.as_tensor(values).to(PartialState().device, non_blocking=True)
+def check_rollout_flags(args: Args) -> None:
+    require_positive(
+        args, "response_length", "temperature", "local_rollout_forward_batch_size", "frozen_batch_multiple"
+    )
+    require_not_negative(args, "total_episodes", "vllm_gpu_memory_utilization")
+    given = [word for word in sys.argv if word.startswith(("--reward_fn", "--reward-fn"))]
+    require(len(given) < 2, "give --reward_fn once: a.py:f,g")
+    require(None in (args.missing_eos_score, args.missing_eos_penalty), "give one --missing_eos flag, not both")
+    require(all(args.stop_strings), "--stop_strings has an empty string")
+    require(not (args.use_vllm and args.load_in_4bit), "--use_vllm does not work with --load_in_4bit")
+    require(not args.use_vllm or importlib.util.find_spec("vllm"), "--use_vllm needs vLLM: pip install vllm")
 
 
-def pad(rows: list, width: int = 0) -> Tensor:
-    """Lists as one tensor of at least this width, with 0 past each one's end."""
-    width = max(width, *map(len, rows))
-    return tensor([[*row, *[False] * (width - len(row))] for row in rows])
+def check_common_flags(args: Args) -> None:
+    for name, value in vars(args).items():
+        require(not isinstance(value, float) or math.isfinite(value), f"--{name} must be finite")
+    require_positive(args, "per_device_train_batch_size", "gradient_accumulation_steps", "world_size")
+    require_positive(args, "max_eval_samples", "max_prompt_length", "loraplus_lr_ratio")
+    require_not_negative(args, "learning_rate", "warmup_steps", "weight_decay", "adam_epsilon", "max_grad_norm")
+    require_not_negative(args, "seed", "lora_r", "lora_alpha", "eval_steps", "save_steps", "save_total_limit")
+    if args.load_in_4bit or args.loraplus_lr_ratio != 1 or args.lora_target_modules != Args.lora_target_modules:
+        require(args.lora_r, "--load_in_4bit, --loraplus_lr_ratio and --lora_target_modules need --lora_r")
+    require(not args.fp16 or torch.accelerator.is_available() and not args.bf16, "--fp16 needs a GPU, and no --bf16")
 
 
-def pad_left(rows: Any) -> tuple[Tensor, Tensor]:
-    """The ids, and their attention mask."""
-    return pad([row[::-1] for row in rows]).flip(1), pad([[1] * len(row) for row in rows]).flip(1)
-
-
-def chunks(items: list, size: int) -> list[list]:
-    return [items[i : i + size] for i in range(0, len(items), size)]
+def check_machine() -> None:
+    for requirement in ("torch>=2.11", "transformers>=5.25", "accelerate>=1.16", "datasets>=5.2"):
+        with blame(f'pip install "{requirement}"'):  # an older transformers would sample without the context
+            require_version(requirement)
+    require(os.getenv("ACCELERATE_USE_FSDP") != "true", "FSDP is not supported: launch with DDP or DeepSpeed")
+    wants_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if glob.glob("/dev/nvidia[0-9]*") and not torch.cuda.is_available() and not wants_cpu:
+        problem = f"torch {torch.__version__} cannot use this machine's GPU"
+        raise Refusal(f"{problem}: install a build that suits its driver, or set ACCELERATE_USE_CPU=true")
 
 
 def start(args: Args) -> Accelerator:
-    """Refuse what cannot work, then join the other processes."""
-    for name, value in vars(args).items():
-        if type(value) in (int, float):
-            require(math.isfinite(value), f"--{name} must be finite")
-            require(value >= 0 or re.search("missing_eos|entropy_coef", name), f"--{name} must not be negative")
-            require(value or not re.search(POSITIVE, name), f"--{name} must be above 0")
-    lora = args.load_in_4bit or args.loraplus_lr_ratio != 1 or args.lora_target_modules != Args.lora_target_modules
-    require(args.lora_r or not lora, "--load_in_4bit, --loraplus_lr_ratio and --lora_target_modules need --lora_r")
-    require(os.getenv("ACCELERATE_USE_FSDP") != "true", "FSDP is not supported: launch with DDP or DeepSpeed")
-    require(not args.fp16 or torch.accelerator.is_available() and not args.bf16, "--fp16 needs a GPU, and no --bf16")
+    """Refuse what cannot work, then join the other processes. This also sets `args.dtype` and `args.zero_stage`."""
+    check_common_flags(args)
+    check_machine()
     if args.bf16 or args.fp16:
         os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if args.bf16 else "fp16"
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(args.gradient_accumulation_steps)  # our flag rules
-    torch.backends.cuda.enable_cudnn_sdp(False)  # with a mask its gradient can be NaN (pytorch/pytorch#196678)
+    if not sys.stdout.isatty():  # a log file gets plain lines
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
     accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=2))])
-    processes, plugin = accelerator.num_processes, accelerator.state.deepspeed_plugin
-    require(args.world_size in (None, processes), f"--world_size is {args.world_size}, but {processes} launched")
-    args.zero_stage = plugin.zero_stage if plugin else None
+    world_size = accelerator.num_processes
+    require(args.world_size in (None, world_size), f"--world_size is {args.world_size}, but {world_size} launched")
     args.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision, torch.float32)
+
+    plugin = accelerator.state.deepspeed_plugin
+    args.zero_stage = plugin.zero_stage if plugin else None
     require(not (args.load_in_4bit and args.zero_stage == 3), "--load_in_4bit does not work with ZeRO-3")
     if plugin:
         plugin.deepspeed_config.update(
-            train_batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * processes,
+            train_batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size,
             train_micro_batch_size_per_gpu=args.per_device_train_batch_size,
             gradient_accumulation_steps=args.gradient_accumulation_steps,
             gradient_clipping=args.max_grad_norm,
@@ -1263,122 +1724,224 @@ def start(args: Args) -> Accelerator:
     return accelerator
 
 
-def check_rollout_flags(args: Args) -> None:
-    require(sum(bool(re.match("--reward[-_]fn", word)) for word in sys.argv) < 2, "give --reward_fn once: a.py:f,g")
-    require(None in (args.missing_eos_score, args.missing_eos_penalty), "give one --missing_eos flag, not both")
-    require(all(args.stop_strings), "--stop_strings has an empty string")
-    require(not (args.use_vllm and args.load_in_4bit), "--use_vllm does not work with --load_in_4bit")
+def say(message: str) -> None:
+    """Print on the main process. The terminal may be gone, or `tee` may have died, and the run must still save."""
+    if PartialState().is_main_process:
+        with suppress(OSError):
+            tqdm.write(message)
+            sys.stdout.flush()
+
+
+def complain(message: str) -> None:
+    """Print on any process, and even from a signal's handler."""
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode(errors="replace"))
+
+
+def progress(items: Collection, purpose: str) -> Iterable:
+    """A bar with the time left, on a terminal."""
+    is_shown = PartialState().is_main_process and sys.stdout.isatty()
+    return tqdm(items, purpose, file=sys.stdout, leave=False, disable=not is_shown)
+
+
+def tensor(values: object) -> Tensor:
+    return torch.as_tensor(values).to(PartialState().device, non_blocking=True)
+
+
+def pad(rows: list[list], width: int = 0) -> Tensor:
+    """Lists as one tensor of at least this width, with 0 past each one's end."""
+    width = max(width, *map(len, rows))
+    return tensor([row + [0] * (width - len(row)) for row in rows])
+
+
+def pad_left(rows: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """The ids, and their attention mask."""
+    ids = pad([row[::-1] for row in rows])
+    mask = pad([[1] * len(row) for row in rows])
+    return ids.flip(1), mask.flip(1)
+
+
+def chunks(items: list, size: int) -> list[list]:
+    return [items[i : i + size] for i in range(0, len(items), size)]
+
+
+def flatten(parts: Iterable[Iterable]) -> list:
+    return [item for part in parts for item in part]
+
+
+def tool_words(name: str) -> list[str]:
+    """What follows `python` to run a program of tools/: the one beside this script, or else the installed one."""
+    beside = Path(__file__).with_name("tools") / f"{name}.py"
+    return [str(beside)] if beside.exists() else ["-m", f"onefile_rlhf.tools.{name}"]
+
+
+def tool_command(name: str, *words: str) -> str:
+    return shlex.join(["python", *tool_words(name), *words])
+
+
+def run_tool(reason: str, name: str, *words: str, stdin: str = "") -> str:
+    """Run a program of tools/ on the main process. All processes get what it prints, or stop with its error."""
+    if tool_words(name)[0] == "-m" and not importlib.util.find_spec("onefile_rlhf"):
+        advice = "pip install the onefile-rlhf repository, or copy its tools/ folder beside this script"
+        raise Refusal(f"{reason}. That needs tools/{name}.py: {advice}")
+    outcomes = []
+    if PartialState().is_main_process:
+        command = [sys.executable, *tool_words(name), *words]
+        outcomes.append(subprocess.run(command, input=stdin, capture_output=True, text=True))
+    [outcome] = gather_object(outcomes)
+    error = re.split(r"(?m)^error: ", outcome.stderr)[-1].strip()
+    require(outcome.returncode == 0, error or f"tools/{name}.py ended with code {outcome.returncode}")
+    return outcome.stdout.strip()
 
 
 def autocast(args: Args) -> AbstractContextManager:
     """For passes outside the prepared model. DeepSpeed casts the weights themselves."""
-    mixed = args.dtype != torch.float32 and args.zero_stage is None
-    return torch.autocast(PartialState().device.type, args.dtype) if mixed else nullcontext()
+    if args.dtype == torch.float32 or args.zero_stage is not None:
+        return nullcontext()
+    return torch.autocast(PartialState().device.type, args.dtype)
 
 
-def gathered(args: Args, parameters: Iterable[Tensor], **options: int) -> AbstractContextManager:
-    """Inside this context, parameters that ZeRO-3 has sharded are whole."""
-    sharded = args.zero_stage == 3
-    return library("deepspeed").zero.GatheredParameters(list(parameters), **options) if sharded else nullcontext()
+def gathered(args: Args, parameters: Iterable[Tensor], to_change: bool = False) -> AbstractContextManager:
+    """In here, parameters that ZeRO-3 has sharded are whole. Every process must take part."""
+    if args.zero_stage != 3:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if to_change else None)
 
 
-def load_model(args: Args, kind: Any, name: str, train: bool, new_head: bool = False) -> Model:
+@contextmanager
+def unsharded(args: Args, model: nn.Module) -> Iterator[None]:
+    """In here a model is whole, and without ZeRO-3's hooks, which expect every process to call it equally often."""
+    with gathered(args, model.parameters()), ExitStack() as stack:
+        if args.zero_stage == 3:
+            for module in model.modules():
+                stack.enter_context(patch.multiple(module, _forward_pre_hooks={}, _forward_hooks={}))
+        yield
+
+
+def load_model(args: Args, kind: type[AutoModel], name: str, train: bool, new_head: bool = False) -> Model:
     """Weights that train are fp32, whatever the checkpoint holds. Dropout stays off: nothing calls `.train()`."""
-    transformers.logging.set_verbosity_error()  # missing weights are checked below
-    options: dict = {"revision": args.model_revision if name == args.model_name_or_path else None}
-    config = AutoConfig.from_pretrained(name, **options, **{"num_labels": 1} if new_head else {})
-    if kind is AutoModelForCausalLM and hasattr(config, "vision_config"):  # keep the tower, to save it again
+    revision = args.model_revision if name == args.model_name_or_path else None
+    config = AutoConfig.from_pretrained(name, revision=revision)
+    if kind is AutoModelForSequenceClassification:
+        config.num_labels = 1
+    elif hasattr(config, "vision_config"):  # keep the tower, to save it again
         kind = transformers.AutoModelForImageTextToText
     require(type(config) in kind._model_mapping, f"{name}: transformers has no {kind.__name__} for {config.model_type}")
+    options: dict = {"revision": revision, "config": config, "ignore_mismatched_sizes": True}
     options["dtype"] = torch.float32 if train and not args.lora_r else args.dtype
     if args.load_in_4bit:
-        nf4 = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=args.dtype)
-        options["quantization_config"] = transformers.BitsAndBytesConfig(**nf4)
         options["device_map"] = {"": PartialState().device}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=args.dtype
+        )
+    transformers.logging.set_verbosity_error()  # what it would warn of is checked here
     with blame(name):
-        model, info = kind.from_pretrained(name, config=config, output_loading_info=True, **options)
-    missing = sorted(set(info["missing_keys"]) - ({"score.weight"} if new_head else set()))
+        model, info = kind.from_pretrained(name, output_loading_info=True, **options)
+    missing = [key for key in sorted(info["missing_keys"]) if not (new_head and key == "score.weight")]
     require(not missing, f"{name} is no trained {type(model).__name__}: it lacks {missing[:3]}")
-    if getattr(config.get_text_config(), "num_key_value_heads", 0) == 1:
-        torch.backends.cuda.enable_mem_efficient_sdp(False)  # with a mask it can be wrong (pytorch/pytorch#191937)
+    for key, saved, needed in info["mismatched_keys"]:
+        raise Refusal(f"{name} has {saved[0]} outputs in {key}, of shape {list(saved)}, and needs {list(needed)}")
     if args.load_in_4bit:
         for layer in model.modules():
             layer.support_avx512bf16_for_cpu = False  # or bitsandbytes repacks weights for a kernel with no gradient
+    choose_attention_kernels(args, model)
     return model.requires_grad_(False)
+
+
+def choose_attention_kernels(args: Args, model: Model) -> None:
+    """Keep a GPU from the kernels that are wrong with a mask, or that hold the whole square."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # its gradient can be NaN (pytorch/pytorch#196678)
+    queries_per_key = {getattr(layer, "num_key_value_groups", 1) for layer in model.modules()} - {1}
+    if getattr(model.config.get_text_config(), "num_attention_heads", 1) in queries_per_key:
+        torch.backends.cuda.enable_mem_efficient_sdp(False)  # it can be wrong for one KV head (pytorch/pytorch#191937)
+    if torch.cuda.is_available() and (args.dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0)):
+        sdpa_attention.use_gqa_in_sdpa = lambda *_: False  # only the flash kernel takes grouped queries, so repeat keys
 
 
 def load_policy(args: Args, encoder: Encoder, name: str, train: bool) -> Model:
     require(encoder.stop_ids, f"{name} has no EOS token: give --eos_token")
-    same = name == args.model_name_or_path or Encoder(name).tokenizer.get_vocab() == encoder.tokenizer.get_vocab()
-    require(same, f"{name} has another vocabulary than the policy")
+    if name != args.model_name_or_path:
+        is_alike = Encoder(name).tokenizer.get_vocab() == encoder.tokenizer.get_vocab()
+        require(is_alike, f"{name} has another vocabulary than the policy")
     model = load_model(args, AutoModelForCausalLM, name, train)
-    if encoder.grown:
-        require(not args.lora_r, "--chat_template_path or --eos_token adds tokens, which LoRA cannot: drop --lora_r")
-        torch.manual_seed(args.seed)
-        model.resize_token_embeddings(len(encoder.tokenizer))
     if args.eos_token:
-        model.config.eos_token_id = model.config.get_text_config().eos_token_id = encoder.stop_ids[0]
+        model.config.eos_token_id = encoder.stop_ids[0]
+        model.config.get_text_config().eos_token_id = encoder.stop_ids[0]
     if getattr(model.config, "output_router_logits", False):  # a mixture of experts cannot decode with this set
         model.config.output_router_logits = False
     # The checkpoint's own sampling settings (top-k, penalties) must not leak in.
     model.generation_config = GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.stop_ids[0])
-    return make_trainable(args, model) if train else model
+    return model
 
 
-def load_reference(args: Args, encoder: Encoder, policy: Any) -> Callable:
-    """The policy as it was at step 0."""
-    if args.lora_r:
-        return adapters_off(policy)(policy.forward)
-    return freeze(args, type(policy)(args, encoder, args.model_name_or_path, policy.head.temperature))
-
-
-def make_trainable(args: Args, model: Model) -> Model:
+def make_trainable(args: Args, model: Model) -> None:
     """Train all weights or add adapters. A vision tower stays frozen: it has no gradient, and would stop DDP."""
-    model.requires_grad_(not args.lora_r).base_model.requires_grad_(False)
-    backbone = getattr(model.base_model, "language_model", model.base_model).requires_grad_(not args.lora_r)
+    text_model = getattr(model.base_model, "language_model", model.base_model)
     if args.lora_r:
-        torch.manual_seed(args.seed)
-        task, named = "SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM", set(args.lora_target_modules)
-        layers = {name.rpartition(".")[2]: layer for name, layer in model.named_modules()}
-        unknown = {name.rpartition(".")[2] for name in named} - {*layers, "all-linear", "lm_head"}
-        require(not unknown, f"--lora_target_modules: {model.config.model_type} has no layer {unknown}")
-        routed = "all-linear" in named and isinstance(layers.get("router"), nn.Linear)  # Llama 4's returns a tuple
-        require(not routed, "LoRA cannot adapt this model's router: give --lora_target_modules q_proj v_proj")
-        if "all-linear" in named and len(named) > 1:
-            linear = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | transformers.Conv1D)}
-            named |= linear - {"lm_head", "score"}
-        config = library("peft").LoraConfig(
-            task, r=args.lora_r, lora_alpha=args.lora_alpha, revision=args.model_revision
-        )
-        config.target_modules = "all-linear" if named == {"all-linear"} else named
-        config.exclude_modules = None if backbone is model.base_model else "(?!lm_head|.*language_model).*"
-        with blame(f"--lora_r on {model.config.model_type}, with these --lora_target_modules"):
-            library("peft").inject_adapter_in_model(config, model)
-        if any(hasattr(layer, "lora_A") for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
-            model.config.tie_word_embeddings = False  # merging will set the two apart
-        for name, parameter in model.eval().named_parameters():
-            parameter.requires_grad_("lora_" in name or name.startswith("score."))
-            if parameter.requires_grad and args.zero_stage is None:  # DeepSpeed keeps fp32 copies of its own
-                parameter.data = parameter.data.float()
-    for layer in [each for each in model.modules() if isinstance(each, transformers.GradientCheckpointingLayer)]:
+        add_adapters(args, model, has_tower=text_model is not model.base_model)
+    else:
+        model.requires_grad_(True)
+        model.base_model.requires_grad_(False)
+        text_model.requires_grad_(True)
+    for layer in model.modules():
+        if not isinstance(layer, transformers.GradientCheckpointingLayer):
+            continue
         attends = any("Attention" in type(part).__name__ for part in layer.children())  # a recurrence would unroll
         if args.torch_compile and attends and args.zero_stage != 3:  # ZeRO-3's hooks cannot be compiled
             torch._dynamo.config.optimize_ddp = False  # or DDP would cut each layer's graph into buckets
             layer.forward = partial(compiled_in_training, torch.compile(type(layer).forward, dynamic=True), layer)
         if args.gradient_checkpointing:  # transformers' own switch needs train mode, and so dropout
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
-    return model
 
 
-def compiled_in_training(compiled: Callable, layer: nn.Module, *inputs: Any, **options: Any) -> Any:
+def compiled_in_training(compiled: Callable, layer: nn.Module, *inputs: object, **options: object) -> object:
     """Passes without gradients stay eager: one with a KV cache would be compiled anew for each layer."""
-    return (compiled if torch.is_grad_enabled() else type(layer).forward)(layer, *inputs, **options)
+    forward = compiled if torch.is_grad_enabled() else type(layer).forward
+    return forward(layer, *inputs, **options)
+
+
+def add_adapters(args: Args, model: Model, has_tower: bool) -> None:
+    import peft
+
+    targets = set(args.lora_target_modules)
+    layers = {name.rpartition(".")[2]: layer for name, layer in model.named_modules()}  # by their last names
+    unknown = {name.rpartition(".")[2] for name in targets} - {*layers, "all-linear", "lm_head"}
+    require(not unknown, f"--lora_target_modules: {model.config.model_type} has no layer {unknown}")
+    if "all-linear" in targets:
+        has_router = isinstance(layers.get("router"), nn.Linear)  # Llama 4's returns a tuple
+        require(not has_router, "LoRA cannot adapt this model's router: give --lora_target_modules q_proj v_proj")
+        if len(targets) > 1:  # peft takes that word only alone
+            linear = {name for name, layer in layers.items() if isinstance(layer, nn.Linear | transformers.Conv1D)}
+            targets |= linear - {"lm_head", "score"}
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM",
+        r=args.lora_r,
+        lora_alpha=args.lora_alpha,
+        revision=args.model_revision,
+        target_modules="all-linear" if targets == {"all-linear"} else sorted(targets),
+        exclude_modules="(?!lm_head|.*language_model).*" if has_tower else None,
+    )
+    torch.manual_seed(args.seed)
+    with blame(f"--lora_r on {model.config.model_type}, with these --lora_target_modules"):
+        peft.inject_adapter_in_model(config, model)
+    model.eval()
+    if any(hasattr(layer, "lora_A") for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
+        model.config.tie_word_embeddings = False  # merging will set the two apart
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in name or name.startswith("score."))
+        if parameter.requires_grad and args.zero_stage is None:  # DeepSpeed keeps fp32 copies of its own
+            parameter.data = parameter.data.float()
+
+
+def lora_layers(module: nn.Module) -> dict[str, "LoraLayer"]:
+    return {name: layer for name, layer in module.named_modules() if hasattr(layer, "lora_A")}
 
 
 @contextmanager
 def adapters_off(module: nn.Module) -> Iterator[None]:
-    """Under LoRA, the policy without its adapters is the reference."""
-    layers: list = [layer for layer in module.modules() if hasattr(layer, "lora_A")]
+    layers = lora_layers(module).values()
     for layer in layers:
         layer.enable_adapters(False)
     yield
@@ -1386,400 +1949,671 @@ def adapters_off(module: nn.Module) -> Iterator[None]:
         layer.enable_adapters(True)
 
 
-@torch.no_grad()
-def choose_paths(args: Args, network: nn.Module) -> Model:
-    """Try each fast path against the model's own forward pass, which works only once the network is in place."""
-    for part in [part for each in network.modules() for part in vars(each).values() if hasattr(type(part), "probe")]:
-        with autocast(args), blame(f"{part.model.name_or_path} does not run with these flags"):
-            part.probe()
-    return network
+def load_reference(args: Args, encoder: Encoder, policy: nn.Module, temperature: float) -> Callable:
+    """The policy as it was at step 0."""
+    if args.lora_r:
+        return without_adapters(policy)
+    return freeze(args, type(policy)(args, encoder, args.model_name_or_path, temperature))
+
+
+def without_adapters(network: nn.Module) -> Model:
+    """Under LoRA, this is the network as it was at step 0."""
+    return adapters_off(network)(network.forward)
 
 
 def freeze(args: Args, network: nn.Module) -> Model:
     """Place a network that does not train. ZeRO-3 shards it like the others."""
-    if args.zero_stage != 3:
-        return choose_paths(args, network.to(PartialState().device))
-    config: dict = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
-    config |= {"bf16": {"enabled": args.dtype == torch.bfloat16}, "fp16": {"enabled": args.dtype == torch.float16}}
-    config |= {"train_micro_batch_size_per_gpu": args.per_device_train_batch_size}
-    return choose_paths(args, library("deepspeed").initialize(model=network, config=config)[0])
+    if args.zero_stage == 3:
+        import deepspeed
+
+        config = {
+            "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+            "bf16": {"enabled": args.dtype == torch.bfloat16},
+            "fp16": {"enabled": args.dtype == torch.float16},
+            "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
+        }
+        placed = deepspeed.initialize(model=network, config=config)[0]
+    else:
+        placed = network.to(PartialState().device)
+    probe(args, network)
+    return placed
 
 
-def prepare(args: Args, accelerator: Accelerator, network: nn.Module) -> tuple[Model, Any]:
+def prepare(args: Args, accelerator: Accelerator, network: nn.Module) -> tuple[nn.Module, Optimizer]:
     """Place the network that trains, with its optimizer. LoRA+ has the B matrices in a second group."""
-    groups: list[list] = [[], []]
+    others = []
+    b_matrices = []
     for name, parameter in network.named_parameters():
-        if parameter.requires_grad:
-            groups[args.loraplus_lr_ratio != 1 and "_B.default" in name].append(parameter)
-    for layer in network.modules():  # add a micro-batch's rows, and not a table; the engines want dense gradients
-        if isinstance(layer, nn.Embedding) and layer.weight.requires_grad and accelerator.distributed_type == "NO":
-            layer.sparse, layer.weight.grad = True, torch.zeros_like(layer.weight)
-    adam: dict = dict(lr=args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay, fused=True)
-    model, optimizer = accelerator.prepare(network, torch.optim.AdamW([{"params": g} for g in groups if g], **adam))
-    return choose_paths(args, model), optimizer
+        if args.loraplus_lr_ratio != 1 and "_B.default" in name:
+            b_matrices.append(parameter)
+        elif parameter.requires_grad:
+            others.append(parameter)
+    groups = [{"params": group} for group in (others, b_matrices) if group]
+    optimizer = AdamW(groups, args.learning_rate, eps=args.adam_epsilon, weight_decay=args.weight_decay, fused=True)
+    if accelerator.distributed_type == "NO":  # the engines want dense gradients
+        for layer in network.modules():
+            if isinstance(layer, nn.Embedding) and layer.weight.requires_grad:
+                layer.sparse = True  # add a micro-batch's rows to the gradient, and not a whole table
+                layer.weight.grad = torch.zeros_like(layer.weight)
+    model, optimizer = accelerator.prepare(network, optimizer)
+    probe(args, network)
+    return model, optimizer
 
 
-def set_learning_rate(args: Args, optimizer: Any, step: int) -> float:
+@torch.no_grad()
+def probe(args: Args, network: Model) -> None:
+    """Hold a network's fast paths against its model's own forward pass, which works only once it is in place."""
+    if hasattr(network, "probe"):
+        with autocast(args):
+            network.probe()
+
+
+def set_learning_rate(args: Args, optimizer: Optimizer, step: int) -> float:
     done = (step - 1 - args.warmup_steps) / max(1, args.num_updates - args.warmup_steps)
-    factor = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_scheduler_type]
+    if step <= args.warmup_steps:
+        factor = (step - 1) / args.warmup_steps
+    elif args.lr_scheduler_type == "linear":
+        factor = 1 - done
+    elif args.lr_scheduler_type == "cosine":
+        factor = (1 + math.cos(math.pi * done)) / 2
+    else:
+        factor = 1
     for group, ratio in zip(optimizer.param_groups, (1, args.loraplus_lr_ratio), strict=False):
-        group["lr"] = args.learning_rate * (factor if done >= 0 else (step - 1) / args.warmup_steps) * ratio
-    return optimizer.param_groups[0]["lr"]
+        group["lr"] = args.learning_rate * factor * ratio
+    return args.learning_rate * factor
 
 
-def optimize(args: Args, accelerator: Accelerator, model: Model, optimizer: Any, loss: Tensor, meter: "Meter") -> None:
+def optimize(
+    args: Args, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, loss: Tensor, meter: "Meter"
+) -> None:
     """Add the gradient of `loss`, a micro-batch's part of the global mean, and step after the last micro-batch."""
     accelerator.backward(loss * args.gradient_accumulation_steps * accelerator.num_processes)  # the engines average
-    if accelerator.sync_gradients:
-        norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
-        norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
-        forgiven = args.dtype == torch.float16  # there an overflow only skips the step; else `Run.log` stops the run
-        meter.add({"grad_norm": norm.nan_to_num(0, 0) if forgiven else norm}, norm.isfinite())
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
+    if not accelerator.sync_gradients:
+        return
+    norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+    norm = tensor(math.inf if norm is None else norm)  # DeepSpeed has none after an overflow
+    if args.dtype == torch.float16:  # there an overflow only skips the step
+        meter.add({"grad_norm": norm.nan_to_num(0, posinf=0)}, norm.isfinite())
+    else:
+        meter.add({"grad_norm": norm}, torch.ones_like(norm))
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
 
 
-def whole(args: Args, parameter: Any) -> Tensor:
-    """A parameter in fp32, however it is sharded or quantized. Every process must take part."""
+def in_fp32(args: Args, parameter: Tensor) -> Tensor:
+    """A whole parameter, however it is sharded or quantized. Every process must take part."""
     if args.zero_stage and parameter.requires_grad:
-        return library("deepspeed").utils.safe_get_full_fp32_param(parameter)
-    if state := getattr(parameter, "quant_state", None):
-        return library("bitsandbytes").functional.dequantize_4bit(parameter.data, state).float()
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(parameter)
+    quant_state = getattr(parameter, "quant_state", None)
+    if quant_state:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(parameter.data, quant_state).float()
     with gathered(args, [parameter]):
         return parameter.detach().to(torch.float32, copy=args.zero_stage == 3)
+
+
+def lora_update(args: Args, layer: "LoraLayer") -> Tensor:
+    """What an adapter adds to its weight. peft computes that from the factors, which are whole and fp32 meanwhile."""
+    factors = [parameter for name, parameter in layer.named_parameters() if name.startswith("lora_")]
+    originals = [factor.data for factor in factors]
+    for factor in factors:
+        factor.data = in_fp32(args, factor)
+    update = layer.get_delta_weight("default")
+    for factor, original in zip(factors, originals, strict=True):
+        factor.data = original
+    return update
 
 
 @torch.no_grad()
 def merged_weights(args: Args, model: Model) -> Iterator[tuple[str, Tensor]]:
     """The plain model's weights and buffers, one at a time, with adapters merged in. Every process must take part."""
-    layers = {}  # by the weight that each changes; those of experts are not called `weight`
-    for name, layer in model.named_modules():
-        if hasattr(layer, "lora_A"):
-            layers[f"{name}.{getattr(layer, 'parameter_name', 'weight')}".replace(".base_layer", "")] = layer
-    for name, parameter in model.named_parameters(remove_duplicate=getattr(model.config, "tie_word_embeddings", True)):
-        if "lora_" not in name:
-            name, weight = name.replace(".base_layer", ""), whole(args, parameter)
-            if layer := layers.pop(name, None):  # peft's own update, from whole fp32 factors
-                factors = {each: each.data for key, each in layer.named_parameters() if key.startswith("lora_")}
-                for factor in factors:
-                    factor.data = whole(args, factor)
-                weight = weight + layer.get_delta_weight("default")
-                for factor, data in factors.items():
-                    factor.data = data
-            turned = getattr(getattr(parameter, "module", None), "source_cls", None) is transformers.Conv1D  # by NF4
-            yield name, weight.T if turned else weight
-    require(not layers, f"the adapters of {list(layers)} cannot be merged: leave them out of --lora_target_modules")
+    adapted = {}  # by the weight that each layer changes; those of experts are not called `weight`
+    for name, layer in lora_layers(model).items():
+        weight_name = getattr(layer, "parameter_name", "weight")
+        adapted[f"{name}.{weight_name}".replace(".base_layer", "")] = layer
+    is_tied = getattr(model.config, "tie_word_embeddings", True)
+    for name, parameter in model.named_parameters(remove_duplicate=is_tied):
+        if "lora_" in name:
+            continue
+        name = name.replace(".base_layer", "")
+        weight = in_fp32(args, parameter)
+        if name in adapted:
+            weight = weight + lora_update(args, adapted.pop(name))
+        quantized_layer = getattr(parameter, "module", None)
+        if getattr(quantized_layer, "source_cls", None) is transformers.Conv1D:  # NF4 holds GPT-2's weights turned
+            weight = weight.T
+        yield name, weight
+    require(not adapted, f"the adapters of {list(adapted)} cannot be merged: leave them out of --lora_target_modules")
     saved = model.state_dict().keys()
-    yield from ((name.replace(".base_layer", ""), each) for name, each in model.named_buffers() if name in saved)
+    for name, buffer in model.named_buffers():
+        if name in saved:
+            yield name.replace(".base_layer", ""), buffer
 
 
 def save_model(args: Args, model: Model, folder: Path) -> None:
     """A plain fp32 model, with the processor's files if its base has any. Every process must take part."""
-    main = PartialState().is_main_process
-    weights = {name: weight.cpu().contiguous() for name, weight in merged_weights(args, model) if main}
+    is_main = PartialState().is_main_process
+    weights = {name: weight.cpu().contiguous() for name, weight in merged_weights(args, model) if is_main}
     unset_hf_deepspeed_config()  # or ZeRO-3 would shard the plain model, and wait for the other processes
-    if main:
-        with torch.device("meta"):
-            plain = type(model)(copy.deepcopy(model.config))
-        vars(plain.config).pop("quantization_config", None)
-        plain.generation_config = getattr(model, "generation_config", None)
-        plain.save_pretrained(folder, state_dict=weights)
-        for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-            with suppress(OSError):
-                shutil.copyfile(cached_file(model.name_or_path, name, revision=args.model_revision), folder / name)
+    if not is_main:
+        return
+    with torch.device("meta"):
+        plain = type(model)(copy.deepcopy(model.config))
+    vars(plain.config).pop("quantization_config", None)
+    plain.generation_config = getattr(model, "generation_config", None)
+    plain.save_pretrained(folder, state_dict=weights)
+    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        with suppress(OSError):
+            shutil.copyfile(cached_file(model.name_or_path, name, revision=args.model_revision), folder / name)
 
 
 def save_adapter(args: Args, model: Model, folder: Path) -> None:
     """The trained weights in PEFT's format, a reward model's head among them. Every process must take part."""
-    trained = {name.replace(".default", ""): each for name, each in model.named_parameters() if each.requires_grad}
-    weights = {f"base_model.model.{name}": whole(args, each).cpu().contiguous() for name, each in trained.items()}
-    if PartialState().is_main_process:
-        base, config = Path(args.model_name_or_path), copy.copy(model.peft_config["default"])
-        config.base_model_name_or_path = str(base.absolute()) if base.exists() else args.model_name_or_path
-        config.save_pretrained(folder)
-        save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-        held = {"dtype": str(args.dtype), "load_in_4bit": args.load_in_4bit}
-        (folder / "base.json").write_text(json.dumps(held | {"fingerprint": fingerprint(args.model_name_or_path)}))
-        if hasattr(model, "score"):
-            settings = {key: getattr(model.config, key) for key in ("reward_offset", "pad_token_id", "format_version")}
-            (folder / "reward_config.json").write_text(json.dumps(settings))
-        else:
-            model.generation_config.save_pretrained(folder)
+    weights = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            weights["base_model.model." + name.replace(".default", "")] = in_fp32(args, parameter).cpu().contiguous()
+    if not PartialState().is_main_process:
+        return
+    base = args.model_name_or_path
+    config = copy.copy(model.peft_config["default"])
+    config.base_model_name_or_path = os.path.abspath(base) if os.path.exists(base) else base
+    config.save_pretrained(folder)
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    held = {"dtype": str(args.dtype), "load_in_4bit": args.load_in_4bit, "fingerprint": fingerprint(base)}
+    (folder / "base.json").write_text(json.dumps(held))
+    if hasattr(model, "score"):
+        settings = {key: getattr(model.config, key) for key in ("reward_offset", "pad_token_id", "format_version")}
+        (folder / "reward_config.json").write_text(json.dumps(settings))
+    else:
+        model.generation_config.save_pretrained(folder)
 
 
 # ---- Logs and checkpoints --------------------------------------------------------------------------------------------
 
+
 FORMAT_VERSION = 2  # of a run's folder
-CHECKPOINT_SECONDS = 15 * 60  # between checkpoints, without --save_steps
+MAY_CHANGE = """
+    output_dir resume report_to run_name push_to_hub hub_model_id eval_steps save_steps save_total_limit log_completions
+    world_size per_device_train_batch_size gradient_accumulation_steps micro_batch_size local_batch_size bf16 fp16
+    frozen_batch_multiple local_rollout_forward_batch_size vllm_gpu_memory_utilization gradient_checkpointing
+    torch_compile share_prompts trust_ref_logps columns
+""".split()  # on --resume: these settings do not alter a run, or are compared through another one
 
 
 class Meter:
     """Weighted means over all micro-batches and processes, never means of means."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, Any] = {}
+        self.sums: dict[str, Tensor] = {}
 
     def add(self, metrics: dict[str, Tensor], weights: Tensor) -> None:
         for name, values in metrics.items():
+            if values.shape != weights.shape:
+                raise ValueError(f"{name} has the shape {list(values.shape)}, and its weights {list(weights.shape)}")
             pair = torch.stack([(values.detach().float() * weights).sum(), weights.sum()])
             self.sums[name] = self.sums.get(name, 0) + pair
 
     def means(self) -> dict[str, float]:
+        """A metric whose weights were all 0 has no mean. Every process must take part."""
         totals = reduce(torch.stack(list(self.sums.values())), "sum").tolist()
-        return {name: total / (weight or 1) for name, (total, weight) in zip(self.sums, totals, strict=True)}
-
-
-def fingerprint(folder: str) -> str | None:
-    """Tells one local model from another, by a few thousand bytes from all over its weights."""
-    paths = sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("*model*.bin"))
-    samples = [np.memmap(path, mode="r")[:: size // 4096 | 1] for path in paths if (size := path.stat().st_size)]
-    return hashlib.sha256(np.concatenate(samples).data).hexdigest()[:8] if samples else None
+        return {name: total / weight for name, (total, weight) in zip(self.sums, totals, strict=True) if weight}
 
 
 class Run:
     """The output folder and wandb: settings, metrics, samples, checkpoints and the final model."""
 
-    MAY_CHANGE = re.compile(  # on --resume: the settings that do not alter a run, or are compared through another one
-        "output_dir|resume|report_to|run_.*|(push_to_)?hub.*|(eval|save)_steps|save_total_limit|world_size|bf16|fp16"
-        "|per_device_.*|micro_.*|gradient_.*|local_.*|frozen_.*|vllm_gpu_.*|log_completions|share_prompts|torch_compile"
-        "|command|versions|.*_sha256"
-    )
-
     def __init__(self, args: Args, accelerator: Accelerator) -> None:
-        """Claim the folder. One whose run stopped before its first update holds nothing to keep."""
-        self.args, self.accelerator, self.main = args, accelerator, accelerator.is_main_process
-        self.folder, self.script, self.record = args.output_dir, Path(__file__).read_bytes(), {}
-        self.done = self.saved = self.signal = 0  # the last update that is finished, the last that is saved, a signal
-        record, metrics = self.folder / "args.json", self.folder / "metrics.jsonl"
-        stepped = not metrics.exists() or b'"train/' in metrics.read_bytes() or self.checkpoints()
-        if (stepped or not record.exists()) and any(path.name != ".lock" for path in self.folder.glob("*")):
-            require(args.resume and record.exists(), f"--output_dir {self.folder} is in use: pick another, or --resume")
-            with blame(f"{record} is damaged (each checkpoint has a copy)"):
-                self.record = json.loads(record.read_text())
-            upgrade = f"{TOOL.format('upgrade_run')} {shlex.quote(str(self.folder))}"
+        """Claim the folder, and read the record of the run that it holds."""
+        self.args = args
+        self.accelerator = accelerator
+        self.folder = args.output_dir.absolute()
+        self.code = {Path(__file__).name: Path(__file__).read_bytes()}  # what made the run, by its name in the folder
+        self.step = 0  # the last finished update
+        self.saved_step = 0
+        self.signal = 0  # the first that came
+        self.signal_at = math.inf
+        self.wandb: wandb.Run | None = None
+        self.record: dict = {}  # as in args.json
+        if self.holds_work():
+            path = self.folder / "args.json"
+            require(
+                args.resume and path.exists(), f"--output_dir {args.output_dir} is in use: pick another, or --resume"
+            )
+            with blame(f"{path} is damaged (each checkpoint has a copy)"):
+                self.record = json.loads(path.read_text())
             version = self.record.get("format_version", 1)
+            upgrade = tool_command("upgrade_run", str(args.output_dir))
             require(version == FORMAT_VERSION, f"this run has format {version}, not {FORMAT_VERSION}: run `{upgrade}`")
         self.lock = filelock.FileLock(self.folder / ".lock", blocking=False)  # the system lifts a killed run's
-        with self.keeping_work(), blame(f"--output_dir {self.folder} is not writable, or its run is still going"):
-            if self.main:
+        with (
+            self.saving_on_error(),
+            blame(f"--output_dir {args.output_dir} is not writable, or its run is still going"),
+        ):
+            if accelerator.is_main_process:
                 self.lock.acquire()
 
-    def compare(self, data: Dataset) -> None:
-        """Refuse a resume that would alter the run. Data and local models are known by content, and not by name."""
-        args, old = self.args, self.record
-        new = json.loads(json.dumps({"algorithm": args.algorithm} | vars(args), default=str))
-        new |= {f"{k}_fingerprint": fingerprint(v) for k, v in new.items() if v and k.endswith("_path")}
-        files = [Path(file) for k, v in new.items() if v and k.endswith("_fn") for file in re.findall("([^,]+):", v)]
-        self.record = new = new | {
-            "dataset_name_fingerprint": hashlib.sha256(np.array(data["checksum"][:]).data).hexdigest()[:16],
+    def holds_work(self) -> bool:
+        """A run that stopped before its first update has left nothing to keep."""
+        names = {path.name for path in self.folder.glob("*")} - {".lock", "converted"}
+        if {"args.json", "metrics.jsonl"} <= names and not self.checkpoints():
+            return b'"train/' in (self.folder / "metrics.jsonl").read_bytes()
+        return len(names) > 0
+
+    def compare(
+        self,
+        train_data: Dataset,
+        eval_data: Dataset | None,
+        models: list[str],
+        sources: Iterable[tuple[str, Path]] = (),
+    ) -> None:
+        """Make the record, and hold it against the folder's. `models` are flags, and `sources` the user's code."""
+        args = self.args
+        require(args.num_updates or eval_data, "with no update and no evaluation data, there is nothing to do")
+        settings = {flag.name: getattr(args, flag.name) for flag in fields(args)}
+        settings |= {
+            "dataset_name_fingerprint": data_fingerprint(train_data),
+            "eval_dataset_name_fingerprint": data_fingerprint(eval_data) if eval_data else None,
             "zero_world_size": None if args.zero_stage is None else args.world_size,  # shards cannot be dealt anew
+            "commits": {},
+        }
+        for flag in models:
+            name = getattr(args, flag)
+            if name and Path(name).is_dir():
+                settings[f"{flag}_fingerprint"] = fingerprint(name)
+            elif name:
+                settings["commits"][flag] = hub_commit(name, args.model_revision if flag == models[0] else None)
+        functions: dict[str, str] = {}
+        digest = hashlib.sha256()
+        for source, path in sources:
+            kept_as = functions.setdefault(source, f"functions/{len(functions) + 1}/{path.name}")
+            self.code[kept_as] = path.read_bytes()
+            digest.update(self.code[kept_as])
+
+        old = self.record
+        device = self.accelerator.device
+        self.record = json.loads(json.dumps(settings, default=str))
+        self.record |= {
             "format_version": FORMAT_VERSION,
-            "versions": {lib.__name__: lib.__version__ for lib in (torch, transformers, accelerate, datasets)},
             "command": shlex.join(sys.argv),
-            "script_sha256": hashlib.sha256(self.script).hexdigest(),
-            "reward_fn_sha256": hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest(),
+            "versions": {
+                library.__name__: library.__version__ for library in (torch, transformers, accelerate, datasets)
+            },
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "functions": functions,
+            "script_sha256": hashlib.sha256(self.code[Path(__file__).name]).hexdigest(),
+            "reward_fn_sha256": digest.hexdigest(),
             "run_id": old.get("run_id") or os.urandom(6).hex(),
             "pushed_to": old.get("pushed_to"),
         }
-        say(f"{args.num_updates} updates of {args.batch_size} on {args.world_size} processes, in {args.dtype}")
-        compared = {name for name in new if not (self.MAY_CHANGE.fullmatch(name) or old.get(f"{name}_fingerprint"))}
-        changed = {name for name in compared if old.get(name, new[name]) != new[name]}
-        longer = args.num_updates > old.get("num_updates", math.inf)
-        if longer and args.lr_scheduler_type == "constant" and (self.checkpoints() or not old.get("finished")):
-            changed -= {"max_steps", "num_train_epochs", "total_episodes", "num_updates"}
-        listed = ", ".join(f"{name} ({old[name]} -> {new[name]})" for name in sorted(changed))
-        hint = "; to be extended, a run needs --lr_scheduler_type constant and --save_steps" * longer
-        require(not changed, f"--resume: these settings would alter the run: {listed}{hint}")
-        if old.get("finished") and not longer:
-            say(f"{self.folder} is finished")
-            self.record = old
-            self.push(upload=True)
+        layout = f"{args.world_size} × {self.record['device']}, in {args.dtype}"
+        say(f"{args.num_updates} updates of {args.batch_size} on {layout}")
+        if old:
+            self.check_resume(old, list(settings))
+        self.check_accounts()
+
+    def check_resume(self, old: dict, settings: list[str]) -> None:
+        """Stop on what would alter the run, and exit if it is finished. Data and models are known by content."""
+        args = self.args
+        free = {*MAY_CHANGE, *(name for name in settings if old.get(f"{name}_fingerprint"))}
+        if old.get("commits"):
+            free.add("model_revision")
+        is_longer = args.num_updates > old["num_updates"]
+        if is_longer and args.lr_scheduler_type == "constant" and (self.checkpoints() or not old.get("finished")):
+            free |= {"max_steps", "num_train_epochs", "total_episodes", "num_updates"}
+        flags = {flag.name for flag in fields(args) if flag.init}
+        changes = []
+        for name in settings:
+            if name in free:
+                continue
+            if name in old and old[name] != self.record[name]:
+                changes.append(f"{name} ({old[name]} -> {self.record[name]})")
+            elif name not in old and name in flags:
+                changes.append(f"{name} (a flag that the run did not have)")
+        advice = "give the old ones, or start a new run in another --output_dir"
+        if is_longer:
+            advice += ". Only a run that began with --lr_scheduler_type constant and --save_steps can be extended"
+        require(not changes, f"--resume: these settings would alter the run: {', '.join(changes)}: {advice}")
+
+        files = {"script_sha256": Path(__file__).name, "reward_fn_sha256": " or ".join(self.record["functions"])}
+        edited = " and ".join(name for key, name in files.items() if old.get(key, self.record[key]) != self.record[key])
+        if old.get("finished") and not is_longer:
+            require(not edited, f"{args.output_dir} was made before {edited} changed: pick another --output_dir")
+            say(f"{args.output_dir} is finished")
+            self.upload()
             sys.exit(0)
-        self.push(upload=False)
+        if edited:
+            say(f"{edited} has changed. The run goes on as edited, and keeps the old text in earlier/.")
 
-    def steps(self, model: Model, optimizer: Any, lm: Model, encoder: Encoder, evaluate: Any, data: Any) -> Iterator:
-        """Resume, then yield each update that remains. After each, save, stop and evaluate on `data` as is due."""
-        args, self.model, self.optimizer, self.lm, self.encoder = self.args, model, optimizer, lm, encoder
-        self.load_checkpoint()
-        if self.main:
-            self.open_logs()
-        for number in (signal.SIGTERM, signal.SIGINT):  # finish the update first
-            signal.signal(number, lambda number, _: setattr(self, "signal", number))
-            os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
-        self.saved_at = time.monotonic()
-        while True:
-            if data and (self.done in (0, args.num_updates) or args.eval_steps and self.done % args.eval_steps == 0):
-                self.log("eval", *evaluate(data))
-            if self.done == args.num_updates:
-                return
-            self.began, self.learning_rate = time.perf_counter(), set_learning_rate(args, optimizer, self.done + 1)
-            yield self.done + 1
-            self.done += 1
-            overdue = any(gather_object([time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS]))
-            if self.done % args.save_steps == 0 if args.save_steps else overdue:
-                self.save_checkpoint()
-            with self.keeping_work():
-                require(not self.signal, f"stopped by signal {self.signal}")
+    def check_accounts(self) -> None:
+        """A missing login should show before any model has loaded."""
+        self.upload("--check")
+        with self.saving_on_error(), blame("--report_to wandb"):
+            if self.args.report_to == "wandb" and self.accelerator.is_main_process:
+                import wandb
 
-    @contextmanager
-    def keeping_work(self) -> Iterator[None]:
-        """If any process stops in here, all save the last finished update and stop. All must come by."""
-        problems = []
-        try:
-            yield
-        except SystemExit as stop:
-            problems.append(stop.code)
-        if problems := gather_object(problems):
-            self.save_checkpoint()
-            sys.exit(f"{problems[0]}" + f" (--resume goes on from checkpoint-{self.done})" * (self.done > 0))
+                if wandb.setup().settings.mode == "online":
+                    wandb.login()
 
-    def open_logs(self) -> None:
-        """Put the logs back as they were after the checkpoint's update. What this replaces is kept in earlier/."""
-        self.write_record()
-        for path in (self.folder / name for name in (Path(__file__).name, "metrics.jsonl", "samples.jsonl")):
-            before = path.read_bytes() if path.exists() else b""
-            lines = re.findall(rb'(?m)^(\{"step": (\d+), "(train/)?.*\n)', before)
-            kept = b"".join(line for line, step, train in lines if int(step) < self.done + bool(train))
-            if before not in (b"", content := self.script if path.suffix == ".py" else kept):
-                os.renames(path, self.folder / f"earlier/{zlib.crc32(before):08x}-{path.name}")
-            path.write_bytes(content)
-        if self.args.report_to == "wandb":
-            with blame("--report_to wandb"):
-                names = {"name": self.args.run_name or self.folder.name, "id": self.record["run_id"]}
-                self.wandb = library("wandb").init(**names, resume="allow", config=self.record, allow_val_change=True)
-                self.wandb.define_metric("*", step_metric="step")
+    def upload(self, *words: str) -> None:
+        if self.args.push_to_hub:
+            name = ["--hub_model_id", self.args.hub_model_id] if self.args.hub_model_id else []
+            run_tool("--push_to_hub was given", "upload", str(self.folder), *name, *words)
+
+    def begin(self, model: Model, optimizer: Optimizer, language_model: Model, encoder: Encoder) -> None:
+        """Go on from the newest checkpoint, if there is one. `language_model` is the part of `model` to publish."""
+        self.model = model
+        self.optimizer = optimizer
+        self.language_model = language_model
+        self.tokenizer = encoder.tokenizer
+        self.registered = list(self.accelerator._custom_objects)  # by accelerator.register_for_checkpointing
+        folder = self.newest_whole_checkpoint()
+        if folder:
+            self.load_checkpoint(folder)
+        self.save_at = time.monotonic() + 60
+        if self.accelerator.is_main_process:
+            self.write_record()
+            self.rewind_files()
+            if self.args.report_to == "wandb":
+                self.start_wandb()
+
+        transformers.logging.disable_progress_bar()  # it would end a save if the terminal is gone
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # which nohup has set
+                signal.signal(number, self.on_signal)
+                os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
     def write_record(self) -> None:
         (self.folder / "args.partial").write_text(json.dumps(self.record, indent=2))
         (self.folder / "args.partial").replace(self.folder / "args.json")
 
-    def log(self, split: str, metrics: dict[str, Any], samples: list[dict]) -> None:
-        step, bad = self.done + (split == "train"), [name for name in metrics if not math.isfinite(metrics[name])]
-        require(not bad, f"non-finite {split} {', '.join(bad[:3])} at step {step}: try a lower --learning_rate")
-        if not self.main:
+    def rewind_files(self) -> None:
+        """Copy the code, and put the logs back as they were after the checkpoint's update. Old files go to earlier/."""
+        contents = dict(self.code)
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            path = self.folder / name
+            contents[name] = b""
+            lines = re.finditer(rb'(?m)^\{"step": (\d+), "(train/)?.*\n', path.read_bytes() if path.exists() else b"")
+            for line in lines:
+                step = int(line[1])
+                is_training = line[2] is not None
+                if step < self.step or step == self.step and is_training:  # that step's evaluation runs again
+                    contents[name] += line[0]
+        for name, content in contents.items():
+            path = self.folder / name
+            before = path.read_bytes() if path.exists() else b""
+            if before not in (b"", content):
+                os.renames(path, self.folder / f"earlier/{zlib.crc32(before):08x}-{path.name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+    def start_wandb(self) -> None:
+        """The script goes with the run, unless wandb is told to save no code. A user's file may hold a key."""
+        import wandb
+
+        name = self.args.run_name or self.folder.name
+        with blame("--report_to wandb"):
+            run = wandb.init(
+                name=name, id=self.record["run_id"], resume="allow", config=self.record, allow_val_change=True
+            )
+        run.define_metric("*", step_metric="step")
+        self.wandb = run
+        if run.settings.disable_code or not parse_flag_from_env("WANDB_SAVE_CODE", default=True):
             return
-        shown = filter(re.compile("^loss$|accurac|baseline|/scores$|kl$|eos|zero_std|pass@|seconds").search, metrics)
-        say(f"step {step}/{self.args.num_updates} {split}: " + ", ".join(f"{k} {metrics[k]:.4g}" for k in shown))
-        line: dict = {"step": step} | {f"{split}/{name}": float(value) for name, value in metrics.items()}
-        table = ("samples.jsonl", "a") if split == "eval" else (f"completions/step-{step}.jsonl", "w")
-        for name, mode, rows in [("metrics.jsonl", "a", [line]), *[(*table, samples)] * bool(samples)]:
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            with blame(f"writing {name}"), open(self.folder / name, mode, encoding="utf-8") as file:
-                file.writelines(json.dumps({"step": step} | row, ensure_ascii=False) + "\n" for row in rows)
-        if self.args.report_to == "wandb":
-            if cells := [[str(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in samples]:
-                line["samples" if split == "eval" else "completions"] = library("wandb").Table([*samples[0]], cells)
-            self.wandb.log(line)
+        names = list(self.code) if parse_flag_from_env("WANDB_SAVE_CODE") else [Path(__file__).name]
+        for name in names:
+            run.save(self.folder / name, base_path=self.folder, policy="now", glob=False)
 
-    def checkpoints(self) -> list[Path]:
-        found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    def is_evaluation_due(self) -> bool:
+        return self.step == 0 or self.args.eval_steps > 0 and self.step % self.args.eval_steps == 0
 
-    def save(self, write: Callable, folder: Path) -> None:
-        if self.args.zero_stage == 3:
-            self.model.empty_partition_cache()  # an evaluation may have left prefetches under way
-        write(self.args, self.lm, folder)
-        if self.main:
-            self.encoder.tokenizer.save_pretrained(folder)
-        self.accelerator.wait_for_everyone()
+    def log(self, split: str, metrics: dict[str, float], samples: Iterable[dict] = ()) -> None:
+        for name in ("loss", "grad_norm"):
+            advice = "start a new run in another --output_dir, with a lower --learning_rate"
+            require(math.isfinite(metrics.get(name, 0)), f"non-finite {split} {name} at step {self.step}: {advice}")
+        if not self.accelerator.is_main_process:
+            return
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        say(f"step {self.step}/{self.args.num_updates} {split}: {shown}")
+        line: dict = {
+            f"{split}/{name}": float(value) if math.isfinite(value) else None for name, value in metrics.items()
+        }
+        self.write_lines("metrics.jsonl", "a", [line])
+        samples = list(samples)
+        if samples and split == "eval":
+            self.write_lines("samples.jsonl", "a", samples)
+        elif samples:
+            self.write_lines(f"completions/step-{self.step}.jsonl", "w", samples)
+        if self.wandb:
+            from wandb import Table
+
+            if samples:
+                cells = [[str(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in samples]
+                line["samples" if split == "eval" else "completions"] = Table(
+                    list(samples[0]), cells, allow_mixed_types=True
+                )
+            self.wandb.log({"step": self.step} | line)
+
+    def write_lines(self, name: str, mode: str, rows: list[dict]) -> None:
+        text = "".join(json.dumps({"step": self.step} | row, ensure_ascii=False) + "\n" for row in rows)
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        with blame(f"writing {name}"), open(self.folder / name, mode, encoding="utf-8") as file:
+            file.write(text)
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        """The first signal asks for a checkpoint, and a later one stops at once. A launcher repeats the first."""
+        if not self.signal:
+            self.signal = number
+            self.signal_at = time.monotonic()
+            complain(f"signal {number}: saving and stopping. Another one stops at once.")
+        elif time.monotonic() > self.signal_at + 3:
+            complain(f"error: stopped at once by signal {number} (--resume goes on from the last checkpoint)")
+            os._exit(1)
+
+    def stop_if_asked(self) -> None:
+        with self.saving_on_error():
+            pass
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """If any process fails in here, or has met a signal, all save the last finished update and stop.
+
+        A signal may have killed a reward's subprocess, so nothing that was computed in here is used after one.
+        """
+        problems = []
+        try:
+            yield
+        except Refusal as refusal:
+            problems.append(refusal.problem)
+        except Exception as error:
+            complain(traceback.format_exc())
+            problems.append(repr(error))
+        if self.signal:
+            problems.insert(0, f"stopped by signal {self.signal}")
+        problems = gather_object(problems)  # every process must come by
+        if problems:
+            self.save_checkpoint()
+            raise Refusal(f"{problems[0]} (--resume goes on from checkpoint-{self.step})" if self.step else problems[0])
+
+    def save_if_due(self) -> None:
+        """After an update. However the run dies, it loses only what came after the last timed checkpoint."""
+        is_late = len(self.accelerator._custom_objects) > len(self.registered)
+        require(not is_late, "call register_for_checkpointing before run.begin, or a resume cannot restore that state")
+        is_overdue = any(gather_object([time.monotonic() >= self.save_at]))
+        if is_overdue or self.args.save_steps and self.step % self.args.save_steps == 0:
+            self.save_checkpoint()
+        self.stop_if_asked()
 
     def save_checkpoint(self) -> None:
-        """Write under another name and rename, so that a checkpoint is complete or absent."""
-        scratch, scaler = self.folder / "saving.partial", self.accelerator.scaler
-        if self.saved == self.done:
+        """Write under another name and rename, so that a checkpoint is whole or absent."""
+        if self.saved_step == self.step:
             return
-        with blame(f"saving checkpoint-{self.done} in {self.folder} (is the disk full?)"):
-            if self.main:
+        began = time.monotonic()
+        scratch = self.folder / "saving.partial"
+        is_main = self.accelerator.is_main_process
+        with writing(f"saving checkpoint-{self.step} in {self.folder}"):
+            if is_main:
                 shutil.rmtree(scratch, ignore_errors=True)
-            self.save(save_adapter if self.args.lora_r else save_model, scratch)
+            self.publish(save_adapter if self.args.lora_r else save_model, scratch)
             if self.args.zero_stage is not None:
                 self.model.save_checkpoint(scratch, "deepspeed", exclude_frozen_parameters=True)
-            elif self.main:
-                weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-                torch.save((weights, self.optimizer.state_dict(), scaler and scaler.state_dict()), scratch / "state.pt")
-            if self.main:
+            elif is_main:
+                scaler = self.accelerator.scaler
+                state = (self.trained_weights(), self.optimizer.state_dict(), scaler.state_dict() if scaler else None)
+                torch.save(state, scratch / "state.pt")
+            for i, owner in enumerate(self.registered):
+                with gathered(self.args, parameters_of(owner)):
+                    if is_main:
+                        save_custom_state(owner, scratch, i)
+            if is_main:
                 shutil.copy(self.folder / "args.json", scratch)
-                scratch.rename(self.folder / f"checkpoint-{self.done}")
-                for old in self.checkpoints()[: -self.args.save_total_limit]:
-                    shutil.rmtree(old.rename(scratch))
+                scratch.rename(self.folder / f"checkpoint-{self.step}")
+                self.prune(num_newest=1 if self.args.save_total_limit == 1 else 2)
         self.accelerator.wait_for_everyone()
-        self.saved, self.saved_at = self.done, time.monotonic()
+        self.saved_step = self.step
+        pause = np.clip(50 * (time.monotonic() - began), 60, 15 * 60)  # in seconds, so that saving costs about 2%
+        self.save_at = time.monotonic() + pause
 
-    def load_checkpoint(self) -> None:
-        """The newest one that is whole, by the checksums inside torch's files. Damaged ones are set aside."""
-        found, processes = self.checkpoints(), self.accelerator.num_processes
+    def trained_weights(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def publish(self, save: Callable[[Args, Model, Path], None], folder: Path) -> None:
+        """The model or its adapter, with the tokenizer, as transformers and peft load them."""
+        if self.args.zero_stage == 3:  # an evaluation may have left prefetches under way
+            self.model.empty_partition_cache()
+        save(self.args, self.language_model, folder)
+        if self.accelerator.is_main_process:
+            self.tokenizer.save_pretrained(folder)
+        self.accelerator.wait_for_everyone()
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+        return sorted(found, key=step_of)
+
+    def prune(self, num_newest: int) -> None:
+        """Keep the newest few checkpoints, and the last --save_total_limit of those that --save_steps asked for."""
+        newest_first = self.checkpoints()[::-1]
+        asked_for = []
+        for folder in newest_first:
+            save_steps = json.loads((folder / "args.json").read_text())["save_steps"]
+            if save_steps and step_of(folder) % save_steps == 0:
+                asked_for.append(folder)
+        kept = newest_first[:num_newest] + asked_for[: self.args.save_total_limit or None]
+        for folder in set(newest_first) - set(kept):
+            shutil.rmtree(folder.rename(self.folder / "saving.partial"))
+
+    def newest_whole_checkpoint(self) -> Path | None:
+        """Damaged ones are set aside."""
+        found = self.checkpoints()
         require(len(set(gather_object([len(found)]))) == 1, "the processes see other checkpoints: share --output_dir")
-        due = {None: 1, 3: 2 * processes}.get(self.args.zero_stage, 1 + processes)  # how many files each must have
         for folder in reversed(found):
-            files, sound = sorted(folder.rglob("*.pt")), False
-            with suppress(OSError, zipfile.BadZipFile):
-                ours = files[self.accelerator.process_index :: processes]
-                sound = len(files) >= due and not any(zipfile.ZipFile(file).testzip() for file in ours)
-            if all(gather_object([sound])):
-                break
+            if all(gather_object([self.is_whole(folder)])):
+                return folder
             require(folder != found[0], f"--resume: {folder} is damaged, and there is no older checkpoint")
             say(f"{folder} is damaged, so an older checkpoint is used")
-            if self.main:
+            if self.accelerator.is_main_process:
                 folder.rename(f"{folder}-damaged-{os.urandom(2).hex()}")
+        return None
+
+    def is_whole(self, folder: Path) -> bool:
+        """torch's files are zip archives, which hold checksums. Each process tests its share of them."""
+        world_size = self.accelerator.num_processes
+        if self.args.zero_stage is None:
+            num_files = 1
+        elif self.args.zero_stage == 3:
+            num_files = 2 * world_size  # each process's shards of the model and of the optimizer
         else:
-            return
+            num_files = 1 + world_size
+        files = sorted(folder.rglob("*.pt"))
+        ours = (files + sorted(folder.glob("*.pkl")))[self.accelerator.process_index :: world_size]
+        try:
+            json.loads((folder / "args.json").read_text())
+            return len(files) >= num_files and all(zipfile.ZipFile(file).testzip() is None for file in ours)
+        except (OSError, ValueError, zipfile.BadZipFile):
+            return False
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """Data order and randomness follow from the seed and the step, so they have no state to restore."""
         say(f"resuming from {folder}")
-        self.done = self.saved = int(folder.name.removeprefix("checkpoint-"))
-        with blame(f"--resume from {folder}"):
-            if self.args.zero_stage is not None:
-                self.model.load_checkpoint(folder, "deepspeed", load_module_strict=False)
-                return
-            weights, optimizer, scaler = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
-            for parameter, saved in zip((p for p in self.model.parameters() if p.requires_grad), weights, strict=True):
-                parameter.data.copy_(saved)
-            self.optimizer.load_state_dict(optimizer)
-            if scaler:
-                self.accelerator.scaler.load_state_dict(scaler)
+        self.step = step_of(folder)
+        self.saved_step = self.step
+        for i, owner in enumerate(self.registered):
+            with gathered(self.args, parameters_of(owner), to_change=True):
+                load_custom_state(owner, folder, i)
+        if self.args.zero_stage is not None:
+            self.model.load_checkpoint(folder, "deepspeed", load_module_strict=False)
+            return
+        weights, optimizer_state, scaler_state = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
+        for parameter, saved in zip(self.trained_weights(), weights, strict=True):
+            parameter.data.copy_(saved)
+        self.optimizer.load_state_dict(optimizer_state)
+        if scaler_state:
+            self.accelerator.scaler.load_state_dict(scaler_state)
+
+    def save_final_model(self) -> None:
+        """The adapter comes first, as it is small. A run of no updates saves nothing."""
+        if self.step == 0:
+            return
+        with writing(f"saving the model in {self.folder}"):
+            if self.args.lora_r:
+                self.publish(save_adapter, self.folder / "adapter")
+            self.publish(save_model, self.folder)
+        say(f"saved the model in {self.args.output_dir}")
 
     def finish(self) -> None:
-        """Save the adapter first, as it is small, and then the model. The checkpoints that nobody asked for go."""
-        with blame(f"saving the model in {self.folder} (is the disk full?)"):
-            if self.args.lora_r:
-                self.save(save_adapter, self.folder / "adapter")
-            self.save(save_model, self.folder)
-        say(f"saved the model in {self.folder}")
-        if self.main:
+        if self.accelerator.is_main_process:
             self.record["finished"] = True
             self.write_record()
-            for folder in self.checkpoints():
-                if not json.loads((folder / "args.json").read_text())["save_steps"]:
-                    shutil.rmtree(folder)
-            if self.args.report_to == "wandb":
-                self.wandb.finish()
+            self.prune(num_newest=0)
+        if self.wandb:
+            self.wandb.finish()
+        if self.step:
+            self.upload()
         atexit.register(id, torch.distributed.group.WORLD)  # it must outlive DDP, or gloo now and then hangs the exit
         self.accelerator.end_training()
-        self.push(upload=True)
-
-    def push(self, upload: bool) -> None:
-        """The repository must be private, and hold no other run unless it is named. No local path goes there."""
-        if not self.args.push_to_hub or upload and not self.main:
-            return
-        with blame("--push_to_hub" + " (the model is saved: the same command with --resume tries again)" * upload):
-            name = HfApi().create_repo(self.args.hub_model_id or self.folder.name, private=True, exist_ok=True).repo_id
-            info, ours = HfApi().model_info(name), self.args.hub_model_id or name == self.record["pushed_to"]
-            require(info.private, f"--push_to_hub: {name} is public: give another --hub_model_id")
-            require(ours or len(info.siblings or []) < 2, f"{name} holds another run: give --hub_model_id")
-            if upload:
-                files: dict = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*")}
-                files = {k: path for k, path in files.items() if UPLOADS.fullmatch(k) or k == Path(__file__).name}
-                if config := files.get("adapter/adapter_config.json"):
-                    files["adapter/adapter_config.json"] = re.sub(rb'"/[^"]*/', b'"', config.read_bytes())
-                stale = {each.rfilename for each in info.siblings or [] if UPLOADS.fullmatch(each.rfilename)} - {*files}
-                changes: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*x) for x in files.items())]
-                HfApi().create_commit(name, changes, commit_message="Train")
-                self.record["pushed_to"] = name
-                self.write_record()
 
 
-UPLOADS = re.compile(  # with the script, all that --push_to_hub uploads
-    r"(adapter/)?((adapter_)?model[-\dof]*\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.(json|model)"
-    r"|((adapter|generation|tokenizer|reward|\w*processor)_)?config\.json|(vocab|base)\.json|merges\.txt|metrics\.jsonl)"
-)
+@contextmanager
+def writing(action: str) -> Iterator[None]:
+    """torch and safetensors each have their own exception for a file that cannot be written."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise Refusal(f"{action} (is the disk full?): {error}") from None
+
+
+def step_of(checkpoint_folder: Path) -> int:
+    return int(checkpoint_folder.name.removeprefix("checkpoint-"))
+
+
+def parameters_of(owner: object) -> list[nn.Parameter]:
+    return list(owner.parameters()) if isinstance(owner, nn.Module) else []
+
+
+def fingerprint(folder: str) -> str | None:
+    """Tells one local model from another, by a few thousand bytes from all over its weights."""
+    paths = sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("*model*.bin"))
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        if size:
+            stride = size // 4096 | 1  # odd, so that it meets each byte of a number
+            digest.update(np.memmap(path, mode="r")[::stride].tobytes())
+    return digest.hexdigest()[:8] if paths else None
+
+
+def data_fingerprint(data: Dataset) -> str:
+    return hashlib.sha256(np.array(data["checksum"][:]).tobytes()).hexdigest()[:16]
+
+
+def hub_commit(name: str, revision: str | None) -> str:
+    """The hub's cache keeps a model's files in a folder that is named after their commit."""
+    with blame(f"{name} (no such folder, so taken as a hub id)"):
+        return Path(cached_file(name, "config.json", revision=revision)).parent.name
 
 
 if __name__ == "__main__":

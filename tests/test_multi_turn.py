@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 FUNCTIONS = """
 import asyncio, json, os
 
-def record(prompts, completions, completion_ids, **columns):
+def record(prompts, completions, completion_ids, trainer_state, **columns):
     columns |= dict(prompt=prompts, completion=completions, ids=completion_ids)
     with open(os.environ["RECORD"] + os.getenv("RANK", ""), "a") as file:
         print(json.dumps([dict(zip(columns, row)) for row in zip(*columns.values())]), file=file)

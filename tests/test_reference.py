@@ -43,6 +43,7 @@ def test_a_script_trains_its_references_weights(case, engine, tmp_path):
         ("online_dpo", dict(loss_type="ipo", reward_model_path=None, missing_eos_penalty=1)),  # with many ties
         ("ppo", dict(whiten_rewards=True, missing_eos_score=-1, total_episodes=48)),  # 48 wraps around the data twice
         ("rloo", dict(num_mini_batches=1, num_ppo_epochs=1, missing_eos_penalty=0.5)),
+        ("rloo", dict(rloo_k=1)),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

@@ -19,7 +19,7 @@ from transformers import T5Config
         ("ppo", dict(missing_eos_score=-1), ["one --missing_eos flag"]),
         ("ppo", dict(reward_fn="nowhere.py:f"), ["--reward_fn", "nowhere.py"]),
         ("ppo", dict(use_vllm=True, load_in_4bit=True, lora_r=4), ["--use_vllm", "--load_in_4bit"]),
-        ("rloo", dict(rloo_k=1), ["--rloo_k"]),
+        ("rloo", dict(rloo_k=0), ["--rloo_k"]),
         ("rloo", dict(rloo_k=3), ["--rloo_k 3", "batch, 16"]),
         ("grpo", dict(num_generations=1), ["--num_generations"]),
         ("grpo", dict(num_generations=3), ["--num_generations 3", "batch of 16"]),

@@ -70,6 +70,9 @@ def train(args):
 
     for episodes in run.rollouts(batch_size, batch_size):
         estimate_advantages(args, critic, judged(episodes))
+        returns = torch.cat([episode.returns for episode in judged(episodes)])
+        errors = returns - torch.cat([episode.old_values for episode in judged(episodes)])
+        run.add({"val/explained_variance": 1 - errors.var() / returns.var()})
         for minibatch in run.minibatches(episodes):
             run.descend(torch.cat([token_losses(episode) for episode in minibatch]).mean())
     return run

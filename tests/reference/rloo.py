@@ -28,6 +28,10 @@ def train(args):
             rewards = [episode.score - args.kl_coef * episode.kl for episode in group]
             for episode, advantage in zip(group, leave_one_out(rewards), strict=True):
                 episode.advantage = advantage
+        if args.rloo_k == 1:
+            rewards = [episode.score - args.kl_coef * episode.kl for episode in judged(episodes)]
+            for episode, reward in zip(judged(episodes), rewards, strict=True):
+                episode.advantage = reward - mean(rewards)
         for minibatch in run.minibatches(episodes):
             run.descend(torch.stack([response_loss(episode) for episode in minibatch]).mean())
     return run
