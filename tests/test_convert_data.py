@@ -1,4 +1,4 @@
-"""A layout that the scripts do not take stops them, and the command that they print makes it train as meant."""
+"""A layout with one meaning trains as meant. One with several stops the run, until a flag of the converter picks one."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ROOT, assert_refused, follow_advice, run, run_command, tool
+from helpers import ROOT, assert_refused, run, run_command, tool
 from reading import assistant, chat, command, read_all, show, system, user
 from stand_ins import CALL, RESULT, TOOL, stand_in
 from tiny import write_rows
@@ -32,7 +32,7 @@ def flagged(**flag):
 
 
 def case(given, by_hand, flags="", script="sft", model="brief"):
-    """`flags` is the choice that the user must add to the printed command."""
+    """`flags` is the choice that the user must add to the printed command, if there is one to make."""
     return dict(given=given, by_hand=by_hand, flags=flags.split(), script=script, model=model)
 
 
@@ -103,9 +103,11 @@ CASES = {
     "chat_as_numpy_prints_it": case(
         [{"messages": f"[{user('q')}\n {assistant('4')}]"}], [{"messages": chat("q", "4")}]
     ),
-    "kto_label": case(
-        [{"messages": chat("q", answer), "label": answer == "4"} for answer in "34"], [{"messages": chat("q", "4")}]
+    "turn_pairs": case(
+        [{"conversation": [{"human": "q", "assistant": "3"}, {"assistant": "4", "human": "r"}]}],
+        [{"messages": chat("q", "3", "r", "4")}],
     ),
+    "prompt_inside_a_pair": case([HH], [{"prompt": "q\n\nAssistant:"}], script="rloo"),
     "missing_prompt": case([{"chosen": "It is 4", "rejected": "It is 5"}, PAIR], [PAIR], script="dpo"),
     "question_and_answer": case([{"Question": "q", "Answer": " 4"}], [PLAIN]),
     "question_online": case([{"question": "q", "answer": "4"}], [{"prompt": "q"}], script="grpo"),
@@ -117,6 +119,11 @@ CASES = {
         [{"prompt": "q", "conversations": chat("q", "4")}], [{"messages": chat("q", "4")}]
     ),
     # These have more than one meaning.
+    "kto_label": case(
+        [{"messages": chat("q", answer), "label": answer == "4"} for answer in "34"],
+        [{"messages": chat("q", "4")}],
+        "--keep label=true",
+    ),
     "input_appended": case([PLAIN | {"input": "r"}], [PLAIN | {"prompt": "q\n\nr"}], "--append input"),
     "input_dropped": case([PLAIN | {"input": "r"}], [PLAIN], "--drop input"),
     "input_online": case([{"prompt": "q", "input": [1]}], [{"prompt": "q"}], "--rename input=NAME", "rloo"),
@@ -180,7 +187,7 @@ HOPELESS = {
     "is neither JSON nor a Python literal": {"messages": str(chat("q", "4"))[:-9]},
     "row 1: `rejected` has no message of the assistant": PAIR | {"rejected": chat("5")},
     "row 1: a message of the user has no `content`": {"messages": [{"role": "user"}, assistant("4")]},
-    "row 1: a message has the weight 0.5": flagged(weight=0.5),
+    "row 1: a message's `weight` is 0.5": flagged(weight=0.5),
     "row 1: a message has two values for `weight`": flagged(weight=1, loss=False),
 }
 
@@ -202,7 +209,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def refusals(folder):
+def as_given(folder):
     commands = {}
     for name, each in CASES.items():
         if name.endswith(".csv"):
@@ -214,12 +221,12 @@ def refusals(folder):
 
 
 @pytest.fixture(scope="module")
-def conversions(folder, refusals):
-    """The printed command, as it is and with the case's choice."""
+def conversions(folder, as_given):
+    """The converter as a user runs it: the printed command with the case's choice, or else with no flag."""
     commands = {}
     for name, each in CASES.items():
-        commands[name, "printed"] = words = advice(refusals[name]) or [ROOT / "tools/convert_data.py", "nothing.jsonl"]
-        commands[name, "chosen"] = words + each["flags"]
+        data = folder / (name if name.endswith(".csv") else f"{name}.jsonl")
+        commands[name] = (advice(as_given[name]) or [ROOT / "tools/convert_data.py", data]) + each["flags"]
     for i, (words, row) in enumerate(HOPELESS.items()):
         commands[words] = [ROOT / "tools/convert_data.py", write_rows(folder / f"hopeless{i}.jsonl", [row])]
     with contextlib.chdir(folder):
@@ -231,35 +238,58 @@ def readings(folder, conversions):
     """By script and model, one file has each case's converted rows and then its rows by hand."""
     files, places = {}, {}
     for name, each in CASES.items():
-        if (path := folder / converted(conversions[name, "chosen"])).exists():
+        if (path := folder / converted(conversions[name])).exists():
             rows = files.setdefault(key := (each["script"], each["model"]), [])
             ours = [json.loads(line) for line in path.read_text().splitlines()]
             places[name] = key, len(rows), len(rows) + len(ours), len(rows) + len(ours) + len(each["by_hand"])
             rows += ours + each["by_hand"]
     paths = {key: write_rows(folder / f"{'-'.join(key)}.jsonl", rows) for key, rows in files.items()}
-    read = read_all({key: command(key[0], folder / key[1], path) for key, path in paths.items()})
+    read = read_all({key: command(key[0], folder / key[1], path) for key, path in paths.items()}, each_row=True)
     return {name: (read[key].rows[a:b], read[key].rows[b:c]) for name, (key, a, b, c) in places.items()}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_script_stops_and_names_the_converter(name, refusals):
-    assert_refused(refusals[name], "row 1", "convert_data.py")
+def tokens(rows):
+    return [[row[key] for key in ("prompt", "responses", "masks")] for row in rows]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not CASES[name]["flags"]])
+def test_a_layout_with_one_meaning_trains_unasked(name, as_given, readings):
+    assert as_given[name].code == 0, as_given[name].stderr
+    assert "tools/convert_data.py wrote" in as_given[name].stdout
+    rows = [row for row in as_given[name].rows if row != "skipped for no `prompt`, which other rows have"]
+    assert tokens(rows) == tokens(readings[name][1])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name]["flags"]])
+def test_a_choice_stops_the_script_which_names_the_command_and_the_flag(name, as_given):
+    flags = " ".join(CASES[name]["flags"]).replace("=1", "=VALUE").replace("=user", "=ROLE")
+    flags = re.sub("title=|solution=", "COLUMN=", flags)
+    assert_refused(as_given[name], f"{name}.jsonl: row 1", "convert_data.py", flags)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_printed_command_gives_the_rows_that_were_meant(name, conversions, readings):
-    flags = " ".join(CASES[name]["flags"])
-    if flags:
-        assert_refused(conversions[name, "printed"], flags.replace("=1", "=VALUE").replace("=user", "=ROLE"))
-    assert conversions[name, "chosen"].code == 0, conversions[name, "chosen"].stderr
-    ours, by_hand = (
-        [[row[key] for key in ("prompt", "responses", "masks")] for row in rows] for rows in readings[name]
-    )
-    assert ours == by_hand
+def test_the_converters_own_command_gives_the_rows_that_were_meant(name, conversions, readings):
+    assert conversions[name].code == 0, conversions[name].stderr
+    ours, by_hand = readings[name]
+    assert tokens(ours) == tokens(by_hand)
 
 
-def test_reward_functions_still_get_the_answer(readings):
+def test_reward_functions_still_get_the_answer(as_given, readings):
+    assert as_given["question_online"].rows[0]["columns"]["answer"] == "4"
     assert readings["question_online"][0][0]["columns"]["answer"] == "4"
+
+
+def test_an_answer_that_was_read_under_another_name_is_not_called_unread(as_given):
+    assert "not read: []" in as_given["question_and_answer"].stdout
+
+
+def test_by_hand_a_boolean_label_keeps_the_true_rows_unless_it_is_left(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [PLAIN | {"completion": answer, "label": answer == "4"} for answer in "34"]
+    words = [ROOT / "tools/convert_data.py", write_rows(Path("rows.jsonl"), rows)]
+    kept, left = read_all({"kept": words, "left": [*words, "--leave", "label"]}).values()
+    assert json.loads(Path(converted(kept)).read_text()) == PLAIN | {"completion": "4"}
+    assert Path(converted(left)).read_text() == Path("rows.jsonl").read_text()
 
 
 @pytest.mark.parametrize("words", HOPELESS)
@@ -279,11 +309,12 @@ def test_a_folders_splits_train_and_evaluate_after_the_advice(folder, tmp_path, 
     monkeypatch.chdir(tmp_path)
     Path("my data").mkdir()
     for split, answer in [("train", "4"), ("test", "5")]:
-        pd.DataFrame([{"messages": said(("human", "q"), ("gpt", answer))}]).to_parquet(f"my data/{split}.parquet")
+        pd.DataFrame([{"messages": said(("client", "q"), ("gpt", answer))}]).to_parquet(f"my data/{split}.parquet")
     flags = dict(model_name_or_path=folder / "brief", dataset_name="my data", max_steps=1)
     flags |= dict(eval_dataset_name="my data", dataset_eval_split="test")
     for flag, split in [("dataset_name", "train"), ("eval_dataset_name", "test")]:
-        flags[flag] = converted(follow_advice(run("sft", tmp_path / "run", flags, check=False)))
+        words = advice(run("sft", tmp_path / "run", flags, check=False))
+        flags[flag] = converted(run_command([*words, "--rename", "client=user"], check=True))
         assert flags[flag] == f"converted/my_data-{split}.jsonl"
     assert "assistant\\n[[4<|im_end|>]]" in run("sft", tmp_path / "run", flags).stdout
     assert json.loads(Path(flags["eval_dataset_name"]).read_text()) == {"messages": chat("q", "5")}
@@ -296,12 +327,14 @@ def test_neither_the_input_nor_another_datasets_output_is_overwritten(tmp_path, 
         write_rows(Path(name, "train.jsonl"), [{"question": name, "completion": "4", "id": 1}])
     lines = ["a/train.jsonl", "b/train.jsonl", "a/train.jsonl", "converted/train.jsonl --drop id"]
     lines += ["a/train.jsonl --out b/../a/train.jsonl", "a --out a/train.jsonl"]
-    *done, same, inside = read_all(
+    lines += ["b/train.jsonl --out converted/train.jsonl"]
+    *done, same, inside, other = read_all(
         {i: [ROOT / "tools/convert_data.py", *x.split()] for i, x in enumerate(lines)}
     ).values()
     assert [converted(each) for each in done] == [f"converted/train{end}.jsonl" for end in ("", "-2", "", "-3")]
     assert_refused(same, "is the input")
     assert_refused(inside, "is the input")
+    assert_refused(other, "--out converted/train.jsonl exists")
     assert json.loads(Path("a/train.jsonl").read_text())["question"] == "a"
     assert json.loads(Path("converted/train.jsonl").read_text()) == {"prompt": "a", "completion": "4", "id": 1}
 
@@ -311,15 +344,17 @@ def test_a_misspelt_column_is_refused(tmp_path):
     assert_refused(tool("convert_data", data, "--append", "contxt", check=False), "no column `contxt`")
 
 
-def test_a_script_on_its_own_names_the_installed_converter(folder, tmp_path, monkeypatch):
+def test_a_script_on_its_own_runs_the_installed_converter(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tools", "site/onefile_rlhf/tools")
-    for place in ("site/onefile_rlhf", "."):
-        shutil.copy(ROOT / "sft.py", place)
+    shutil.copy(ROOT / "sft.py", ".")
     Path("tools").mkdir()  # the user's own
+    Path("tools/__init__.py").touch()
     flags = dict(model_name_or_path=folder / "brief", dataset_name=write_rows(Path("rows.jsonl"), [flagged(loss=0)]))
-    dash_m, module, *words = advice(run(tmp_path / "sft.py", tmp_path / "run", flags, check=False))
-    assert (dash_m, module) == ("-m", "onefile_rlhf.tools.convert_data")
-    as_module = f"import runpy, sys; sys.path.append('site'); sys.path.remove({str(ROOT)!r})\n"
-    Path("dash_m.py").write_text(as_module + f"runpy.run_module({module!r}, run_name='__main__')")
-    assert json.loads(Path(converted(run_command(["dash_m.py", *words], check=True))).read_text()) == CORRECTED
+    site = str(tmp_path / "site")
+    installed = dict(env={"PYTHONPATH": site}, before=f"import sys; sys.path.append({site!r})")
+    result = run(tmp_path / "sft.py", tmp_path / "run", flags, **installed)
+    assert re.findall(r"\[\[(.*?)]]", result.stdout)[1:] == ["4<|im_end|>"]
+    assert [json.loads(path.read_text())["messages"] for path in Path("run/converted").iterdir()] == [
+        CORRECTED["messages"]
+    ] * 2

@@ -4,12 +4,15 @@ import csv
 import gzip
 import io
 import json
+import os
+import re
+from functools import partial
 
 import datasets
 import pandas as pd
 import pytest
 from helpers import assert_refused, run
-from reading import command, read_all, show
+from reading import chat, command, read_all, show
 from stand_ins import stand_in
 from tiny import write_rows
 from transformers import AutoTokenizer
@@ -48,9 +51,14 @@ GOOD = {
     "packed.csv.gz": gzip.compress(table().encode()),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "odd [1].jsonl": LINES,
+    "wrapped.json": json.dumps({"version": 3, "data": ROWS}, indent=2),
+    "wrapped_in_one_line.jsonl": json.dumps({"id": 3, "rows": ROWS}),
+    "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "other_names.jsonl": LINES.replace('"prompt"', '"question"').replace('"completion"', '"answer"'),
 }
 BAD = {
-    "missing.jsonl": ('{"question": "a", "answer": "b"}', ["row 1", "`completion`", "question"]),
+    "missing.jsonl": ('{"title": "a", "body": "b"}', ["row 1", "`completion`", "title"]),
     "title.csv": ("My data\n" + table(), ["title above", "my data"]),
     "padded_title.csv": ("My data,\n" + table(), ["`completion`", "my data"]),
     "empty.jsonl": ("\n", ["no rows"]),
@@ -67,7 +75,17 @@ BAD = {
     "book.xlsx": (b"PK\x03\x04\x14\x00\xe9\x9b\xff", ["as CSV"]),
     "latin.csv": (table().encode("latin-1"), ["save it as UTF-8"]),
     "utf16.csv": (table().encode("utf-16"), ["save it as UTF-8"]),
-    "wrapped.json": (json.dumps({"data": ROWS}, indent=2), ["row 1", "not JSON"]),
+    "cut_off.json": (json.dumps({"data": ROWS}, indent=2)[:-9], ["not JSON", "line"]),
+    "only_test.json": (json.dumps({"test": ROWS}), ["`train`", "--split test"]),
+    "null.jsonl": ("null\n" + LINES, ["row 1", "name its columns"]),
+    "twice.jsonl": ('{"prompt": "a", "Prompt": "b", "completion": "c"}', ["row 1", "two columns", "`prompt`"]),
+    "not_gzip.jsonl.gz": (LINES, ["gzip"]),
+    "not_parquet.parquet": (LINES, ["Parquet"]),
+    "deep.jsonl": (
+        LINES + f'{{"prompt": "a", "completion": "b", "c": {"[" * 600}{"]" * 600}}}',
+        ["row 5", "100 levels"],
+    ),
+    "deeper.jsonl": (f'{{"prompt": "a", "completion": "b", "c": {"[" * 10**5}{"]" * 10**5}}}', ["row 1", "100 levels"]),
     "columns.json": ('{"prompt": ["a", "b"], "completion": ["c", "d"]}', ["row 1", "neither text nor messages"]),
     "half_an_emoji.jsonl": ('{"prompt": "cut \\ud83d", "completion": "b"}', ["row 1", "\\ud83d"]),
     "absent.jsonl": (None, ["No such file"]),
@@ -87,10 +105,13 @@ NO_SHARDS = [
     ["train_1k.jsonl", "train_10k.jsonl"],
     ["heldout.jsonl", "prompts.jsonl"],
     ["train_2024.jsonl", "train_2024_heldout.jsonl"],
+    ["train.jsonl", "train_5.jsonl", "train_20261201.jsonl"],
+    ["train.jsonl", "train_1.jsonl"],
+    ["train_5.jsonl", "train_20261202.jsonl"],
     ["train-00000-of-00003.jsonl", "train-00002-of-00003.jsonl"],
 ]
 OTHERS = ["shards/data/train-00000.parquet", "shards", "w[1].parquet", "loud.PARQUET", "one", "splits", "link.csv.gz"]
-SLICED = ["splits", "folder 4", "shards"]
+SLICED = ["splits", "one", "folder 0", "folder 4", "shards", "w[1].parquet", "clean.jsonl", "array.json", "comma.csv"]
 
 
 def write_folder(folder, names):
@@ -134,7 +155,15 @@ def read(model, tmp_path_factory):
     write_others(folder)
     folders = [write_folder(folder / f"folder {i}", names).name for i, names in enumerate(SHARDS + NO_SHARDS)]
     commands = {name: command("sft", model, folder / name) for name in [*GOOD, *BAD, *OTHERS, *folders]}
-    commands |= {(name, 3): command("sft", model, folder / name, dataset_train_split="train[:3]") for name in SLICED}
+    for name in SLICED:
+        slices = dict(dataset_train_split="train[:3]", dataset_eval_split="train[3:]")
+        commands[name, "sliced"] = command("sft", model, folder / name, **slices)
+    commands["joined"] = command("sft", model, folder / "comma.csv", dataset_train_split="train[-1:]+train[:50%]")
+    commands["limit"] = command(
+        "sft", model, folder / "one", eval_dataset_name=folder / "splits/train", max_eval_samples=2
+    )
+    for name in ("one", "splits", "folder 5"):
+        commands[name, "validation"] = command("sft", model, folder / name, dataset_eval_split="validation")
     commands["config"] = command("sft", model, folder / "clone", dataset_config="de")
     for i, delimiter in enumerate(",;\t"):
         pd.DataFrame({"prompt": PROMPTS}).to_csv(folder / f"prompts{i}.csv", sep=delimiter, index=False)
@@ -172,9 +201,71 @@ def test_files_that_are_not_all_the_shards_are_not_joined(names, read):
     assert_refused(read[f"folder {len(SHARDS) + NO_SHARDS.index(names)}"], "give one file", *names)
 
 
-def test_a_folders_configs_and_slices(texts):
+def test_a_folders_config_joined_slices_and_a_limit(texts):
     assert texts("config") == EXPECTED[2:]
-    assert [texts((name, 3)) for name in SLICED] == [EXPECTED[:3]] * len(SLICED)
+    assert texts("joined") == EXPECTED[-1:] + EXPECTED[:2]
+    assert texts("limit") == EXPECTED + EXPECTED[:2]
+
+
+@pytest.mark.parametrize("name", SLICED)
+def test_two_slices_of_any_source_train_and_evaluate(name, read, texts):
+    assert texts((name, "sliced")) == EXPECTED
+    assert re.findall(r"(\d) whole", read[name, "sliced"].stdout) == ["3", "1"]
+
+
+@pytest.mark.parametrize("name", ["one", "splits", "folder 5"])
+def test_the_training_rows_never_stand_in_for_a_missing_split(name, read):
+    assert_refused(read[name, "validation"], name, "validation")
+
+
+def test_one_chat_is_one_row_and_json_that_is_no_chat_is_text(model, tmp_path):
+    (tmp_path / "chat.json").write_text(json.dumps({"messages": chat("q", "4")}, indent=2))
+    answers = [
+        '[{"from": "LIS", "to": "OSL"}]',
+        '[{"role": "pilot", "name": "Ada"}]',
+        '[{"from": "A", "value": 5, "to": 1}]',
+    ]
+    write_rows(tmp_path / "flights.jsonl", [{"prompt": "Legs: ", "completion": answer} for answer in answers])
+    one, flights = read_all({path.name: command("sft", model, path) for path in sorted(tmp_path.iterdir())}).values()
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    expected = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[[4<|im_end|>]]"
+    assert [show(tokenizer, row) for row in one.rows] == [expected]
+    assert [show(tokenizer, row) for row in flights.rows] == [f"Legs: [[{answer}<|im_end|>]]" for answer in answers]
+
+
+def test_a_huge_row_is_refused_before_it_is_tokenized(model, tmp_path):
+    rows = pd.DataFrame([ROWS[0], {"prompt": "a b " * 2_600_000, "completion": "c"}])
+    rows.to_json(tmp_path / "huge.jsonl", orient="records", lines=True)
+    rows.to_parquet(tmp_path / "huge.parquet")
+    rows.to_csv(tmp_path / "huge.csv", index=False)
+    for name, result in read_all({path.name: command("sft", model, path) for path in tmp_path.iterdir()}).items():
+        assert_refused(result, name, "row 2", "limit is 10,000,000")
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "csv"])
+def test_a_link_that_is_moved_to_a_file_of_the_same_date_gives_the_new_rows(ending, model, tmp_path):
+    link = tmp_path / f"latest.{ending}"
+    for name in ("old", "new"):
+        rows = pd.DataFrame([{"prompt": "a", "completion": name}])
+        writers = dict(
+            jsonl=partial(rows.to_json, orient="records", lines=True), parquet=rows.to_parquet, csv=rows.to_csv
+        )
+        writers[ending](path := tmp_path / f"{name}.{ending}", index=False)
+        os.utime(path, (0, 0))
+        link.unlink(missing_ok=True)
+        link.symlink_to(path)
+        result = run("sft", tmp_path / name, dict(model_name_or_path=model, dataset_name=link, max_steps=1))
+        assert f"a[[{name}<|im_end|>]]" in result.stdout
+
+
+def test_nothing_is_written_into_a_saved_folder(model, tmp_path):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    before = {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    flags = dict(
+        model_name_or_path=model, dataset_name=tmp_path / "saved", dataset_train_split="train[1:]", max_steps=1
+    )
+    assert "3 whole" in run("sft", tmp_path / "run", flags).stdout
+    assert {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()} == before
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")

@@ -1,5 +1,6 @@
 """Seeded odd chats: each is trained on exactly the right tokens, or refused."""
 
+import copy
 import json
 import random
 import re
@@ -38,8 +39,14 @@ def odd_chat(rng):
 
 def by_hand(row):
     """What the template "brief" must give, with ⟨special tokens⟩ and [[trained parts]]; or "error" or "skipped"."""
+    row = copy.deepcopy(row)
     for message in row["messages"]:
-        known = message["role"] in KEYS and set(message) <= {"role", "content", "weight", *KEYS[message["role"]]}
+        message["role"] = {"human": "user", "function": "tool"}.get(message["role"], message["role"])
+        if "loss" in message:
+            weight = message.pop("loss")
+            if message.setdefault("weight", weight) != weight:
+                return "error"
+        known = set(message) <= {"role", "content", "weight", *KEYS[message["role"]]}
         if not known or message.get("weight", 1) not in (0, 1):
             return "error"
     answers = [message for message in row["messages"] if message["role"] == "assistant"]
@@ -74,7 +81,8 @@ def without_merges(folder):
 def test_odd_chats_are_trained_on_the_right_tokens_or_refused(tmp_path):
     rng, model = random.Random(0), without_merges(stand_in("brief", tmp_path / "model"))
     rows, tokenizer = [odd_chat(rng) for _ in range(1000)], AutoTokenizer.from_pretrained(model)
-    read = read_all({"": command("sft", model, write_rows(tmp_path / "rows.jsonl", rows), max_length=LIMIT)})[""].rows
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    read = read_all({"": command("sft", model, data, max_length=LIMIT)}, each_row=True)[""].rows
     for given, row in zip(rows, read, strict=True):
         shown = re.match(r"\w+", row)[0] if isinstance(row, str) else show(tokenizer, row, special="⟨{}⟩")
         assert shown == by_hand(given), (given, row)
@@ -112,7 +120,7 @@ def real(tmp_path_factory):
         harmless = json.loads(re.sub(r"[<\[](?=[|/\w])", r"\g<0>§", json.dumps(rows)))
         commands[name] = command("sft", folder / name, write_rows(folder / f"{name}.jsonl", rows + harmless))
         chats[name] = tokenizer, rows
-    return {name: (*chats[name], result.rows) for name, result in read_all(commands).items()}
+    return {name: (*chats[name], result.rows) for name, result in read_all(commands, each_row=True).items()}
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -7,7 +7,8 @@ import re
 
 import pytest
 import torch
-from helpers import assert_refused, assert_same_run, follow_advice, plain_logprobs, run
+from helpers import assert_refused, assert_same_run, plain_logprobs, run
+from reading import CONVERT_HERE
 from stand_ins import CALL, FOLDER, TOOL, stand_in
 from tiny import CHATML, END, EOS, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -97,7 +98,7 @@ def train(model_with, world, tmp_path):
             flags |= dict(per_device_train_batch_size=2, total_episodes=1, response_length=1, no_share_prompts=True)
             flags |= dict(reward_fn=f"{tmp_path}/zero.py:f")
             (tmp_path / "zero.py").write_text("def f(prompts, **_): return [0] * len(prompts)")
-        result = run(script, name, flags | changes, before=PRINT_IDS, check=check)
+        result = run(script, name, flags | changes, before=PRINT_IDS + CONVERT_HERE, check=check)
         rows = [json.loads(ids) for ids in re.findall(r"READ (.*)", result.stdout)]
         decode = AutoTokenizer.from_pretrained(model_with(template)).decode
         result.read = sorted(decode(ids[:-1] if script == "rloo" else ids) for ids in rows)  # without the sampled token
@@ -118,18 +119,14 @@ def test_other_layouts_train_as_if_converted_by_hand(script, train):
     assert_same_run(ours, theirs, tolerance=0)
 
 
-def test_sharegpts_tool_calls_train_after_the_advised_conversion(train, tmp_path):
+def test_sharegpts_tool_calls_train_as_if_converted_by_hand(train):
     turns = (
         ("human", "Tide?"),
         ("function_call", json.dumps(CALL["function"])),
         ("observation", "1405"),
         ("gpt", "Soon"),
     )
-    refusal = train("sft", {"conversations": sharegpt(*turns), "tools": json.dumps([TOOL["function"]])}, check=False)
-    assert_refused(refusal, "row 1", "function_call")
-    refusal.stderr = refusal.stderr.replace(".jsonl`", f".jsonl --out {tmp_path}/converted.jsonl`")
-    follow_advice(refusal)
-    converted = train("sft", json.loads((tmp_path / "converted.jsonl").read_text()))
+    converted = train("sft", {"conversations": sharegpt(*turns), "tools": json.dumps([TOOL["function"]])})
     assert_same_run(converted, train("sft", {"messages": TOOL_CHAT, "tools": [TOOL]}), tolerance=0)
 
 
@@ -190,9 +187,9 @@ def test_what_does_not_reach_the_model_is_counted_or_named(train):
         ("sft", "smollm2", {"prompt": "cut \ud83d", "completion": "b"}, ["\\ud83d"]),
         ("sft", "smollm2", {"messages": [user("a"), assistant("b", weight=0.5)]}, ["`weight`"]),
         ("sft", "smollm2", {"messages": [user("a"), {"role": "assistant", "text": "b"}]}, ["'text'"]),
-        ("dpo", "smollm2", {"problem": "a", "chosen": "It is b", "rejected": "It is c"}, ["`prompt`"]),
-        ("dpo", "smollm2", PAIR | {"rejected": [user("No")]}, ["answer", "role"]),
-        ("rloo", "smollm2", {"prompt": [{"role": "human", "content": "a"}]}, ["'human'"]),
+        ("dpo", "smollm2", {"title": "a", "chosen": "It is b", "rejected": "It is c"}, ["`prompt`"]),
+        ("dpo", "smollm2", PAIR | {"rejected": [user("No")]}, ["`rejected`", "role"]),
+        ("rloo", "smollm2", {"prompt": [{"role": "client", "content": "a"}]}, ["'client'"]),
         ("rloo", "smollm2", {"prompt": "Hi", "system": "Be brief."}, ["system"]),
     ],
 )
@@ -205,7 +202,7 @@ def test_dpo_scores_the_assistants_tokens_only_and_shows_them(world, tmp_path):
     policy = save(tmp_path / "policy", make_model("llama"), tokenizer)
     pair = {"prompt": [user("q")], "chosen": [assistant("a"), user("r"), assistant("b")], "rejected": "c"}
     flags = world.flags("dpo", model_name_or_path=policy, dataset_name=write_rows(tmp_path / "rows.jsonl", [pair]))
-    result = run("dpo", tmp_path / "out", flags | dict(max_steps=1))
+    result = run("dpo", tmp_path / "out", flags | dict(max_steps=1), before=CONVERT_HERE)
     opening, between = (
         "<|start|>user\nq<|end|>\n<|start|>assistant\n",
         "\n<|start|>user\nr<|end|>\n<|start|>assistant\n",
@@ -248,7 +245,7 @@ def test_a_base_model_takes_a_template_and_an_eos(world, tmp_path):
     base = save(tmp_path / "base", make_model("llama"))
     chat = save(tmp_path / "chat", make_model("llama"), make_tokenizer(template=CHATML))
     flags = world.flags("sft", model_name_or_path=base, dataset_name=data, eval_dataset_name=data)
-    assert_refused(run("sft", tmp_path / "none", flags, check=False), "--chat_template_path")
+    assert_refused(run("sft", tmp_path / "none", flags, before=CONVERT_HERE, check=False), "--chat_template_path")
     expected = run("sft", tmp_path / "expected", flags | dict(model_name_or_path=chat))
     for source in (tmp_path / "chat.jinja", chat):
         result = run(

@@ -51,7 +51,7 @@ def read(folder):
     data = write_rows(folder / "rows.jsonl", rows)
     commands = {("sft", name): command("sft", stand_in(name, folder / name), data) for name in TEMPLATES}
     commands |= {("dpo", name): command("dpo", folder / name, data) for name in FAMILIES}
-    return {key: dict(zip(CHATS, each.rows, strict=True)) for key, each in read_all(commands).items()}
+    return {key: dict(zip(CHATS, each.rows, strict=True)) for key, each in read_all(commands, each_row=True).items()}
 
 
 def ids_and_turns(row):

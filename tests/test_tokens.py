@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from helpers import assert_refused, edited, plain_logprobs, run
-from reading import assistant, chat, command, read_all, show, system, user
+from reading import CONVERT_HERE, assistant, chat, command, read_all, show, system, user
 from stand_ins import CALL, RESULT, TOOL, stand_in
 from tiny import CHATML, EOS, SPECIAL, make_model, make_sentencepiece_tokenizer, make_tokenizer, save, write_rows
 from tokenizers import processors
@@ -69,8 +69,9 @@ CASES = {
         ({"messages": [user("q"), {"role": "assistant", "text": "4"}]}, "error: …unknown…'text'…"),
         ({"messages": [{"role": "user"}, assistant("4")]}, "error: …no `content`…"),
         ({"messages": TOOL_CHAT}, "error: …leaves out tool call 1…"),
-        ({"messages": chat([{"type": "image"}], "4")}, "error: …neither text nor parts…"),
+        ({"messages": chat([{"type": "image"}], "4")}, "error: …a part of type image…"),
         ({"prompt": "q", "completion": "4", "images": ["c.png"]}, "error: …images…"),
+        ({"text": chat("q", "4")}, "error: …--rename text=messages…"),
     ],
     ("sft", "chatml", ("train_on_prompt", True)): [
         ({"messages": chat("q", "4", "r", "5")}, f"<|start|>[[user\nq{E}\n{A}4{E}{R}{A}5{E}]]"),
@@ -110,7 +111,7 @@ CASES = {
             f"{Q}{A}4{E}{R}{A}[[6{E}]]",
         ),
         ({"prompt": chat("q"), "chosen": "4", "rejected": "5", "system": "s"}, f"…system\ns{E}\n{Q}{A}[[4{E}]]", "…"),
-        ({"prompt": chat("q"), "chosen": "4", "rejected": chat("5")}, "error: …another role…"),
+        ({"prompt": chat("q"), "chosen": "4", "rejected": chat("5")}, "error: …no message of the assistant…"),
     ],
     ("dpo", "sentencepiece"): [  # no character is lost or doubled at the boundary
         ({"prompt": prompt, "chosen": answer, "rejected": "x"}, f"▁{shown}<eos>]]", "…[[x<eos>]]")
@@ -126,7 +127,8 @@ CASES = {
         ({"prompt": None}, "skipped for an empty prompt"),
         ({"prompt": chat("q" * 300)}, "skipped for a long chat"),
         ({"prompt": "q" * 300}, "error: …300 tokens…--max_prompt_length…"),
-        ({"prompt": [{"role": "human", "content": "q"}]}, "error: …'human'…"),
+        ({"prompt": [{"role": "human", "content": "q"}]}, Q + A),
+        ({"prompt": [{"role": "client", "content": "q"}]}, "error: …'client'…"),
     ],
     ("ppo", "other cue"): [({"prompt": chat("q")}, f"{Q}{A}think:")],
     ("ppo", "qwen3"): [
@@ -157,7 +159,7 @@ def read(models):
     for i, (key, cases) in enumerate(CASES.items()):
         data = write_rows(models / f"{i}.jsonl", [row for row, *_ in cases])
         commands[key] = command(key[0], models / key[1], data, **dict(key[2:]))
-    return read_all(commands)
+    return read_all(commands, each_row=True)
 
 
 @pytest.mark.parametrize("key", CASES, ids=str)
@@ -174,7 +176,8 @@ def test_worked_rows(key, read, models):
 def train(script, model, rows, folder, check=True, **flags):
     folder.mkdir(exist_ok=True)
     flags |= dict(model_name_or_path=model, dataset_name=write_rows(folder / "rows.jsonl", rows))
-    return run(script, folder / "run", dict(gradient_accumulation_steps=2, max_steps=1) | flags, check=check)
+    flags = dict(gradient_accumulation_steps=2, max_steps=1) | flags
+    return run(script, folder / "run", flags, before=CONVERT_HERE, check=check)
 
 
 def spelled(text):
@@ -274,7 +277,7 @@ def test_an_encoder_scores_the_text_of_a_chats_messages(tmp_path):
 
 
 def test_every_row_comes_once_an_epoch_in_a_new_order(world, tmp_path):
-    line = "        rows, meter = rows_at(args, train_data, step), Meter()\n"
+    line = "        rows = rows_at(args, train_data, step)\n"
     script = edited("sft", tmp_path, (line, line + "        print('rows:', *(row.number for row in rows))\n"))
     printed = run(script, tmp_path / "sft", world.flags("sft", max_steps=6, eval_dataset_name=None)).stdout
     offline = [int(number) for line in re.findall("rows: (.*)", printed) for number in line.split()]

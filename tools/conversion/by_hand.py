@@ -13,7 +13,7 @@ from .cells import CHATS, Record, is_empty, to_line
 from .columns import convert_row, name_columns, named_columns, refuse_doubtful
 from .errors import DataError, at_row, one_line
 from .flags import Flags
-from .layouts import Skip, is_alpaca, missing
+from .layouts import Skip, is_alpaca, unknown_columns
 from .sources import Source, file_stem
 
 
@@ -33,7 +33,8 @@ def select(flags: Flags, row: Record) -> None:
 def check(flags: Flags, row: Record) -> None:
     """Stop where every script would."""
     if not {"prompt", "messages", "text", "instruction", "chosen"} & set(row):
-        raise missing(row, "prompt", "messages", "text")
+        choices = {"--rename COLUMN=prompt": "if a column holds it", "--rename COLUMN=text": "to train on whole texts"}
+        raise unknown_columns(row, "`prompt`, `messages` or `text`", choices)
     if "prompt" not in row and not is_empty(row.get("messages")) and not isinstance(row["messages"], list):
         raise DataError("`messages` holds no list", {"--rename messages=text": "to train on it as it is"})
     chats = [row[name] for name in CHATS if name != "history" and isinstance(row.get(name), list) and row[name]]

@@ -16,11 +16,8 @@ Text = str | Chat  # plain text, or messages
 # Columns
 CHATS = ("prompt", "completion", "messages", "conversations", "chosen", "rejected", "history")  # may hold messages
 DOUBTFUL = ("system", "input", "history", "label", "functions", "tools", "image", "images")  # are never left unread
-KNOWN = {
-    *CHATS,
-    *("conversation", "text", "instruction", "system", "tools", "functions", "chat_template_kwargs"),
-    *("margin", "label", "id"),
-}
+OTHERS = ("conversation", "text", "instruction", "chat_template_kwargs", "margin", "tokenized")
+READ = {*CHATS, *DOUBTFUL, *OTHERS}  # all that have a meaning for a script
 
 # Messages
 REASONING = ("reasoning_content", "reasoning", "thinking")

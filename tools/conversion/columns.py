@@ -3,13 +3,14 @@
 import os
 from collections.abc import Collection
 
-from .cells import CHATS, DOUBTFUL, KNOWN, Record, as_chat, is_empty, paragraphs
+from .cells import CHATS, DOUBTFUL, OTHERS, Record, as_chat, is_empty, paragraphs
 from .errors import DataError
 from .flags import Flags
 from .layouts import Skip, is_alpaca, pop_pair
 from .messages import as_functions, convert_chat
 from .sources import Source, columns_of
 
+KNOWN = {*CHATS, *OTHERS, "system", "tools", "functions", "label", "id"}  # which hold no question and no answer
 QUESTIONS = {"question", "query", "problem", "input"}
 ANSWERS = {"answer", "response", "output", "solution", "target"}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 MAX_CHARACTERS = 10_000_000  # of a row. A tokenizer needs about 250 bytes of memory for each.
-MAX_DEPTH = 32  # of the lists and objects in a row
+MAX_DEPTH = 100  # of the lists and objects in a row
 
 
 class DataError(Exception):

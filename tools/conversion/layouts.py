@@ -6,6 +6,7 @@ and messages.py, which see only the rows that are refused here.
 
 import json
 import os
+import shlex
 from dataclasses import dataclass, field
 
 from .cells import ROLES, Chat, Message, Record, Text, as_chat, is_empty, paragraphs
@@ -104,11 +105,19 @@ def from_json(cell: object, name: str) -> object:
 # ---- Columns. Each function takes the columns that it reads out of the record. ---------------------------------------
 
 
-def missing(record: Record, *names: str) -> DataError:
-    """No column has any of these names."""
-    choices = {f"--rename COLUMN={name}": f"if a column holds the {name}" for name in names}
-    wanted = " or ".join(f"`{name}`" for name in names)
-    return DataError(f"there is no {wanted}, only {list(record)}", choices)
+def missing(record: Record, name: str) -> DataError:
+    choices = {f"--rename COLUMN={name}": "if a column holds it"}
+    return DataError(f"there is no `{name}`, only {list(record)}", choices)
+
+
+def unknown_columns(record: Record, wanted: str, choices_for_text: dict[str, str]) -> DataError:
+    """No column has a name that the script reads. A column of objects is most likely the chat."""
+    choices = {}
+    for name, cell in record.items():
+        if (isinstance(cell, list) and cell and isinstance(cell[0], dict)) or is_stored_chat(str(cell)):
+            choices[f"--rename {shlex.quote(f'{name}=messages')}"] = "if it is the chat"
+    problem = f"there is no {wanted}, only {list(record)} (is a title above the header?)"
+    return DataError(problem, choices or choices_for_text)
 
 
 def is_alpaca(record: Record) -> bool:
@@ -226,7 +235,7 @@ def read_pair(record: Record) -> Sample:
     return with_answers(record, prompt, chosen, rejected)
 
 
-def read_example(record: Record) -> Sample:
+def read_example(record: Record, takes_text: bool = False) -> Sample:
     """A prompt with its completion, a whole chat, or the chosen side of a pair."""
     if "completion" in record:
         if "prompt" not in record:
@@ -243,12 +252,17 @@ def read_example(record: Record) -> Sample:
         return with_answers(record, prompt, chosen)
     if "prompt" in record:
         raise missing(record, "completion")
-    raise missing(record, "prompt", "completion", "messages")
+    choices = {}
+    if len(record) > 1:
+        choices["--rename COLUMN=prompt OTHER=completion"] = "if two columns hold those"
+    if takes_text:
+        choices["--rename COLUMN=text"] = "to train on whole texts"
+    raise unknown_columns(record, "`prompt` with a `completion`, and no `messages`", choices)
 
 
 def read_example_or_text(record: Record) -> Sample:
     if "text" not in record or {"prompt", "completion", "messages"} & set(record):
-        return read_example(record)
+        return read_example(record, takes_text=True)
     text = pop_plain_text(record, "text")
     if not text:
         raise Skip("an empty prompt")
@@ -267,7 +281,7 @@ def read_prompt(record: Record) -> Sample:
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]
     else:
-        raise missing(record, "prompt", "messages")
+        raise unknown_columns(record, "`prompt` or `messages`", {"--rename COLUMN=prompt": "if a column holds it"})
     if not prompt:
         raise Skip("an empty prompt")
     if isinstance(prompt, str) and not beside_chats:  # beside chats, as in UltraFeedback, it is the user's turn

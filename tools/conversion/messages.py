@@ -135,7 +135,8 @@ def convert_message(flags: Flags, given: Message) -> Message:
     if "weight" in message:
         if message["weight"] not in (0, 1):
             problem = f"a message's `weight` is {message['weight']!r}, not 0 or 1"
-            raise DataError(problem, {"--drop weight": "to train on every turn"})
+            key = next(key for key in given if (KEYS | flags.rename).get(key.lower(), key.lower()) == "weight")
+            raise DataError(problem, {f"--drop {key}": "to train on every turn"})
         message["weight"] = int(message["weight"])
     if "tool_calls" in message:
         message["tool_calls"] = convert_calls(flags, message["tool_calls"])

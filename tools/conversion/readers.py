@@ -9,7 +9,7 @@ from pathlib import Path
 
 import fsspec
 
-from .cells import DOUBTFUL, KNOWN
+from .cells import READ
 from .errors import DataError, at_row
 from .messages import is_turn_pair
 
@@ -130,7 +130,7 @@ def unwrap(rows: Iterator[object], split: str) -> Iterator[object]:
     head = list(itertools.islice(rows, 2))
     wrapper = head[0] if len(head) == 1 and isinstance(head[0], dict) else {}
     lists = [name for name, cell in wrapper.items() if holds_rows(cell)]
-    is_a_row = any(name.strip().lower() in {*KNOWN, *DOUBTFUL, "tokenized"} - {"id"} for name in wrapper)
+    is_a_row = any(name.strip().lower() in READ for name in wrapper)
     if is_a_row or not lists:
         yield from itertools.chain(head, rows)
     elif split in lists:

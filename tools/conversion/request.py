@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import layouts, tokens
-from .cells import Record, as_chat, depth, is_empty, parse, to_line
+from .cells import Record, as_chat, is_empty, parse, to_line
 from .columns import ANSWERS, convert_row, name_columns, refuse_doubtful
-from .errors import MAX_DEPTH, DataError, at_row, one_line, too_deep
+from .errors import DataError, at_row, one_line
 from .flags import Flags
 from .layouts import Sample, Skip
 from .sources import Source, file_stem
@@ -147,12 +147,11 @@ def tokenize(request: Request, sample: Sample) -> Record:
 
 
 def answer_row(request: Request, given: Record, wants_ids: bool) -> Record:
-    if request.kind == "prompt" and depth(given) > MAX_DEPTH:  # its columns are copied and pickled for the rewards
-        raise too_deep()
     if not is_empty(given.get("skipped_for")):
         return {"skipped_for": given["skipped_for"]}
     if not is_empty(given.get("tokenized")):
         return given | {"tokenized": parse(given["tokenized"])}
+    given = {name: cell for name, cell in given.items() if name not in ("skipped_for", "tokenized")}  # empty cells
     try:
         sample, row = read_row(request, given)
         if wants_ids:
@@ -168,6 +167,8 @@ def answer_line(request: Request, job: tuple[int, Record, bool]) -> bytes:
         with at_row(number):
             return to_line(answer_row(request, given, wants_ids))
     except DataError as error:
+        if not request.has_template:
+            error.choices.pop("--as_chat", None)
         leave = "label" in given and "label" in request.own_columns
         raise with_command(request, error, " --leave label" if leave else "") from None
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cells import Record, to_json
-from .errors import MAX_CHARACTERS, DataError, at_row, one_line
+from .cells import READ, Record, depth, to_json
+from .errors import MAX_CHARACTERS, MAX_DEPTH, DataError, at_row, one_line, too_deep
 from .readers import TEXT_FILE, is_parquet, read_file
 
 SHARD_OF = re.compile(r"-\d+-of-.*")  # as in train-00001-of-00003.parquet
@@ -131,10 +131,18 @@ def check_shards(files: list[str], split: str) -> None:
 def as_record(row: object) -> Record:
     if not isinstance(row, dict):
         raise DataError('it does not name its columns, as {"prompt": "..."} does')
+    if depth(row) > MAX_DEPTH:
+        raise too_deep()
     size = len(to_json(row))
     if size > MAX_CHARACTERS:
         raise DataError(f"it has {size:,} characters, and the limit is {MAX_CHARACTERS:,}: split it, or take it out")
-    return {name.strip().lower(): cell for name, cell in row.items()}
+    record: Record = {}
+    for given_name, cell in row.items():
+        name = given_name.strip().lower()
+        if name in READ and name in record and record[name] != cell:
+            raise DataError(f"two columns have the name `{name}`: take one out")
+        record[name] = cell
+    return record
 
 
 def file_stem(name: str, config: str | None, split: str | None) -> str:
