@@ -1,5 +1,6 @@
 """The papers in examples/: each patch applies, trains what its equation says, and keeps the engines and the resume."""
 
+import ast
 import json
 import re
 import shutil
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_refused, assert_same_run, plain_logprobs, run, run_command, tool
-from tiny import EOS, LETTERS, make_model, make_rows, make_tokenizer, save, write_rows
+from helpers import ROOT, assert_refused, assert_same_run, edited, need, plain_logprobs, run, run_command, slow, tool
+from tiny import CHATML, END, EOS, LETTERS, make_model, make_rows, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from variant_support import released
 
 SCRIPT_OF = dict(distill="grpo", kto="dpo", simpo="dpo", dynamic_sampling="grpo", process_rewards="ppo")
 ONE_UPDATE = dict(total_episodes=1, num_ppo_epochs=1, num_mini_batches=1, eval_dataset_name=None)
@@ -46,6 +48,19 @@ def one_more(steps, **columns):
 
 def not_finite(steps, **columns):
     return [math.nan] * len(steps)
+
+def by_index(steps, **columns):
+    return {i: 1.0 for i in range(len(steps))}
+
+def answers(completion, **columns):
+    return "e"
+
+class Game:
+    def __init__(self, **columns):
+        pass
+
+    def step(self, completion):
+        return None, 1.0, True
 """
 
 
@@ -71,6 +86,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def train(world, files, tmp_path):
     """Run a patched script with its original's flags, its own, and these."""
+    (tmp_path / "tools").symlink_to(ROOT / "tools")
     own = {
         "distill": dict(teacher_model_path=files / "teacher"),
         "kto": dict(dataset_name=files / "labelled.jsonl", eval_dataset_name=files / "held_out.jsonl", rpo_alpha=None),
@@ -78,10 +94,10 @@ def train(world, files, tmp_path):
         "process_rewards": dict(process_reward_fn=f"{files}/functions.py:each_step", step_separator="a"),
     }
 
-    def train(name, out="out", engine=None, check=True, **changes):
+    def train(name, out="out", engine=None, check=True, script=None, **changes):
         flags = world.flags(SCRIPT_OF[name], **own.get(name, {}) | changes)
         env = {"NOTES": str(tmp_path / "notes.jsonl")}
-        return run(apply(name, ROOT, tmp_path), tmp_path / out, flags, engine, env, check=check)
+        return run(script or apply(name, ROOT, tmp_path), tmp_path / out, flags, engine, env, check=check)
 
     return train
 
@@ -112,12 +128,31 @@ def test_each_patch_applies_and_is_clean(tmp_path):
     assert {path.stem for path in ROOT.glob("examples/*.patch")} == set(SCRIPT_OF)
     for name, script in SCRIPT_OF.items():
         header = (ROOT / f"examples/{name}.patch").read_text().partition("\n--- ")[0]
-        assert "arXiv" in header and f"patch -o {name}.py {script}.py examples/{name}.patch" in header
-        source = apply(name, ROOT, tmp_path).read_text()
-        assert [flag for flag in re.findall(r" --(\w+)", header) if f"\n    {flag}: " not in source] == []
+        assert f"patch -o {name}.py {script}.py examples/{name}.patch" in header
+        apply(name, ROOT, tmp_path)
     for words in (["check"], ["format", "--diff"]):
         command = [sys.executable, "-m", "ruff", *words, "--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
         subprocess.run(command, check=True)
+
+
+EQUATION_OF = {
+    "distill": "β·(log π_teacher − log π_old)",
+    "kto": "λ_D·σ(β(z − r))",
+    "simpo": "−log σ(r(chosen) − r(rejected) − γ)",
+    "dynamic_sampling": "max(score_1 … score_k) > min(score_1 … score_k)",
+    "process_rewards": "the reward of a step that ends at t",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPT_OF)
+def test_help_shows_the_patchs_own_paper_equation_and_launch_line(name, tmp_path):
+    shown = run_command([apply(name, ROOT, tmp_path), "--help"], check=True).stdout
+    shown = " ".join(shown.split())
+    description = re.search(r"(?s)\(\w+ et al\. .*?╭", shown)[0]
+    base = ast.get_docstring(ast.parse((ROOT / f"{SCRIPT_OF[name]}.py").read_text()))
+    assert EQUATION_OF[name] in description and re.search(r"arXiv [\d.]+\d", base)[0] not in description
+    assert re.findall(r"accelerate launch (\S+)", description) == [f"{name}.py"]
+    assert set(re.findall(r"--\w+", description)) <= set(re.findall(r"│ (--\w+)", shown))
 
 
 def test_simpo_has_mean_logprobs_a_margin_and_no_reference(train, world, tmp_path):
@@ -176,6 +211,38 @@ def test_kto_fits_a_long_prompt_to_another_rows_long_completion(train, tmp_path)
     assert result.metric("train/rewards/chosen")[-1] > 0 > result.metric("train/rewards/rejected")[-1]
 
 
+def test_kto_reads_chats_with_and_without_the_converter(train, tmp_path):
+    """Only the converter reads ShareGPT's keys, and only it tokenizes a special token's name as text."""
+    tokenizer = make_tokenizer(LETTERS + "<>", template=CHATML)
+    model = save(tmp_path / "chat", make_model(vocab_size=len(tokenizer)), tokenizer)
+    plain = []
+    share_gpt = []
+    for prompt, answer, label in [("e", "ab", True), ("fg", "c", False), ("h", "ba", True)]:
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        plain.append(dict(prompt=messages[:1], completion=messages[1:], label=label))
+        turns = [{"from": "human", "value": prompt}, {"from": "gpt", "value": answer}]
+        share_gpt.append(dict(conversations=turns, label=label))
+    quoting = plain[1] | {"completion": [{"role": "assistant", "content": "<eos>d"}]}
+    results = {}
+    for name, rows in {"plain": plain, "share_gpt": share_gpt, "quoting": [quoting, *plain]}.items():
+        data = write_rows(tmp_path / f"{name}.jsonl", rows)
+        results[name] = train("kto", name, model_name_or_path=model, dataset_name=data, eval_dataset_name=None)
+        assert ("convert_data.py wrote" in results[name].stdout) == (name != "plain")
+    assert_same_run(results["share_gpt"], results["plain"])
+
+    policy, encode = load(model)
+    prompt = encode("<|start|>user\nfg<|end|>\n<|start|>assistant\n")
+    answers = [[encode(letter)[0] for letter in text] + [END] for text in ("<eos>d", "c")]
+    expected = np.mean([plain_logprobs(policy, prompt, answer).sum().item() for answer in answers])
+    assert results["quoting"].metric("train/logps/rejected")[0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_kto_logs_no_margin_for_a_batch_of_one_label(train, tmp_path):
+    data = write_rows(tmp_path / "good.jsonl", [dict(prompt=prompt, completion="a", label=1) for prompt in "ef"])
+    [line] = train("kto", dataset_name=data, eval_dataset_name=None, max_steps=1).lines()
+    assert [name for name in line if "rewards/" in name] == ["train/rewards/chosen"]
+
+
 def test_distillation_adds_the_teachers_log_ratio_to_each_tokens_advantage(train, world, files, tmp_path):
     flags = NO_REWARD | ONE_UPDATE | dict(reward_fn=f"{files}/functions.py:length", kl_coef=0.5, temperature=0.8)
     result = train("distill", **flags)
@@ -197,6 +264,14 @@ def test_distillation_learns_from_one_response_a_prompt_and_no_reward(train, wor
     result = train("distill", **flags, per_device_train_batch_size=32, total_episodes=32 * 12, learning_rate=3e-3)
     before, after = result.metric("eval/objective/teacher_kl")
     assert after < 0.7 * before and result.args["num_generations"] == 1
+
+
+def test_distillation_plays_an_environment_that_pays_nothing(train, files):
+    flags = NO_REWARD | ONE_UPDATE | dict(num_generations=1, response_length=40)
+    result = train("distill", **flags, env_fn=f"{files}/functions.py:answers")
+    assert result.metric("train/completions/mean_turns")[0] > 1 and result.metric("train/grad_norm")[0] > 0
+    paying = train("distill", "paying", check=False, **flags, env_fn=f"{files}/functions.py:Game")
+    assert_refused(paying, "a reward needs --num_generations")
 
 
 def test_dynamic_sampling_draws_until_no_group_is_tied(train, world, tmp_path):
@@ -268,6 +343,38 @@ def test_a_patched_script_keeps_its_engines_and_resume(name, train):
     assert "resuming from" in resumed.stdout and resumed.args["algorithm"] == name
 
 
+@pytest.mark.parametrize("name", SCRIPT_OF)
+def test_a_run_of_the_released_patch_resumes(name, train, tmp_path):
+    """The released one makes one update, and today's two more."""
+    for path in (f"{SCRIPT_OF[name]}.py", f"examples/{name}.patch"):
+        released(path, tmp_path / "released")
+    per_update = {"max_steps": 1} if SCRIPT_OF[name] == "dpo" else {"total_episodes": 16}
+    flags = dict(lr_scheduler_type="constant", save_steps=1)
+    whole = flags | {flag: 3 * count for flag, count in per_update.items()}
+    old = apply(name, tmp_path / "released", tmp_path / "released")
+    train(name, script=old, **flags | per_update)
+    resumed = train(name, **whole, resume=True)
+    assert "resuming from" in resumed.stdout and "functions.py has changed" not in resumed.stdout
+    unbroken = train(name, "unbroken", script=old, **whole)
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=1e-5)
+    for line, expected in zip(resumed.lines(), unbroken.lines(), strict=True):
+        assert line.keys() >= expected.keys()
+
+
+def test_a_run_knows_its_teacher_and_its_process_reward_by_content(train, files, tmp_path):
+    teacher = shutil.copytree(files / "teacher", tmp_path / "teacher")
+    train("distill", **ONE_UPDATE, teacher_model_path=teacher)
+    save(teacher, make_model(seed=4))
+    again = train("distill", check=False, **ONE_UPDATE, teacher_model_path=teacher, resume=True)
+    assert_refused(again, "teacher_model_path_fingerprint")
+
+    judge = shutil.copy(files / "functions.py", tmp_path / "judge.py")
+    flags = ONE_UPDATE | dict(process_reward_fn=f"{judge}:each_step")
+    train("process_rewards", "steps", **flags)
+    judge.write_text(FUNCTIONS.replace("- 0.5", "- 0.25"))
+    assert_refused(train("process_rewards", "steps", check=False, **flags, resume=True), "judge.py", "changed")
+
+
 def test_distillation_refuses_what_it_would_get_wrong(train, tmp_path):
     other = save(tmp_path / "other", tokenizer=make_tokenizer(LETTERS[::-1]))
     assert_refused(train("distill", check=False, teacher_model_path=other), "another vocabulary")
@@ -279,11 +386,16 @@ def test_distillation_refuses_what_it_would_get_wrong(train, tmp_path):
 def test_kto_refuses_what_it_would_get_wrong(train, tmp_path):
     data = write_rows(tmp_path / "stars.jsonl", [dict(prompt="e", completion="a", label=stars) for stars in (1, 5)])
     assert_refused(train("kto", check=False, dataset_name=data), "row 2", "`label` must be true or false")
+    pairs = write_rows(tmp_path / "pairs.jsonl", [dict(prompt="e", chosen="a", rejected="c", label=0)])
+    assert_refused(train("kto", check=False, dataset_name=pairs), "row 1", "not a pair")
+    assert_refused(train("kto", check=False, undesirable_weight=-1), "--undesirable_weight")
     assert_refused(train("kto", check=False, per_device_train_batch_size=1), "2 rows or more")
     assert_refused(train("kto", check=False, precompute_ref_log_probs=True), "--precompute_ref_log_probs")
 
 
-@pytest.mark.parametrize("function, cause", [("one_more", "a number for each of"), ("not_finite", "gave [nan")])
+@pytest.mark.parametrize(
+    "function, cause", [("one_more", "a number for each of"), ("by_index", "a list"), ("not_finite", "gave [nan")]
+)
 def test_a_bad_process_reward_stops_the_run(function, cause, train, files):
     result = train("process_rewards", check=False, process_reward_fn=f"{files}/functions.py:{function}")
     assert_refused(result, "--process_reward_fn, for row", cause)
@@ -314,3 +426,90 @@ def test_the_patches_are_remade_after_a_script_has_changed(tmp_path):
     tool("remake_patches", "--folder", tmp_path, tmp_path / "simpo.py")
     assert apply("simpo", tmp_path, tmp_path).read_text() == expected
     assert patch.read_text().startswith(f"{header}\n--- ")
+
+
+# ---- The edits of docs/editing.md, taken from that page ----
+
+
+def snippet(heading, language):
+    section = (ROOT / "docs/editing.md").read_text().partition(f"\n## {heading}\n")[2]
+    return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
+
+
+def edited_as_in_the_manual(script, folder, heading):
+    changes = []
+    for hunk in snippet(heading, "diff").split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        old = "".join(line[1:] for line in lines if line[0] != "+")
+        new = "".join(line[1:] for line in lines if line[0] != "-")
+        changes.append((old, new))
+    return edited(script, folder, *changes)
+
+
+def ranks_of_the_sampled_tokens(world, folder):
+    """0 for the likeliest."""
+    model, encode = load(world.policy)
+    ranks = set()
+    for prompt, ids in notes(folder)[0]:
+        logits = model(torch.tensor([encode(prompt) + ids])).logits[0, -len(ids) - 1 : -1]
+        ranks.update((logits > logits[range(len(ids)), ids][:, None]).sum(1).tolist())
+    return ranks
+
+
+@pytest.mark.parametrize("use_vllm", [False, pytest.param(True, marks=pytest.mark.vllm)])
+def test_the_manuals_top_k_samples_only_the_likeliest_tokens(use_vllm, world, files, tmp_path):
+    if use_vllm:
+        need("vllm")
+    script = edited_as_in_the_manual("grpo", tmp_path, "Another way to sample")
+    flags = world.flags("grpo", **NO_REWARD | ONE_UPDATE) | dict(reward_fn=f"{files}/functions.py:length", top_k=3)
+    flags |= dict(use_vllm=use_vllm, vllm_gpu_memory_utilization=0.1)
+    env = {"NOTES": str(tmp_path / "notes.jsonl"), "VLLM_CPU_KVCACHE_SPACE": "1"}
+    run(script, tmp_path / "out", flags, env=env)
+    assert ranks_of_the_sampled_tokens(world, tmp_path) == {0, 1, 2}
+    if use_vllm:
+        cooler = run(script, tmp_path / "cooler", flags | dict(temperature=0.7), env=env, check=False)
+        assert cooler.code == 1 and "vLLM is off by" in cooler.stderr
+
+
+def broken_and_unbroken(script, folder, flags, engine=None):
+    """Two updates and a resume for two more, and then four updates on one process."""
+    flags = flags | dict(save_steps=1, eval_dataset_name=None)
+    layout = dict(per_device_train_batch_size=4) if engine else {}
+    run(script, folder / "broken", flags | layout | dict(total_episodes=32), engine)
+    resumed = run(script, folder / "broken", flags | layout | dict(resume=True), engine)
+    assert "resuming from" in resumed.stdout
+    return resumed, run(script, folder / "unbroken", flags)
+
+
+def test_the_manuals_kl_controller_survives_a_resume(world, tmp_path):
+    script = edited_as_in_the_manual("grpo", tmp_path, "State that survives a resume")
+    resumed, unbroken = broken_and_unbroken(script, tmp_path, world.flags("grpo"))
+    assert_same_run(resumed, unbroken)
+    kls = np.array(resumed.metric("train/objective/kl"))
+    betas = 0.04 * np.cumprod([1, *np.where(kls > 1, 1.5, 1 / 1.5)[:-1]])
+    assert resumed.metric("train/objective/non_score_reward") == pytest.approx(-betas * kls, rel=1e-4, abs=1e-7)
+
+
+@pytest.mark.parametrize(("lora_r", "engine"), [(0, None), (4, None), slow(0, "zero3"), slow(4, "zero3")])
+def test_the_manuals_moving_reference_follows_the_policy_and_resumes(lora_r, engine, world, tmp_path):
+    script = edited_as_in_the_manual("grpo", tmp_path, "A second model that changes")
+    resumed, unbroken = broken_and_unbroken(script, tmp_path, world.flags("grpo", lora_r=lora_r), engine)
+    assert_same_run(resumed, unbroken)
+    before, after = [torch.load(resumed.folder / f"checkpoint-{step}/custom_checkpoint_0.pkl") for step in (3, 4)]
+    for name, weight in resumed.weights.items():
+        expected = 0.9 * before[f"model.{name}"] + 0.1 * weight
+        torch.testing.assert_close(after[f"model.{name}"], expected, rtol=0, atol=1e-6)
+
+
+def test_the_manuals_two_ways_to_tokenize_give_the_templates_run(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(world.policy, "runs/sft")
+    rows = [dict(prompt=row["prompt"], completion=row["completion"]) for row in world.rows]
+    flags = world.flags("sft", dataset_name=write_rows(tmp_path / "rows.jsonl", rows), eval_dataset_name=None)
+    by_hand = [row | dict(prompt=f"question: {row['prompt']}\nanswer:") for row in rows]
+    expected = run("sft", tmp_path / "a", flags | dict(dataset_name=write_rows(tmp_path / "by_hand.jsonl", by_hand)))
+
+    script = edited_as_in_the_manual("sft", tmp_path, "Another way to tokenize")
+    assert_same_run(run(script, tmp_path / "b", flags), expected)
+    exec(snippet("Another way to tokenize", "python"), {})
+    assert_same_run(run("sft", tmp_path / "c", flags | dict(dataset_name=tmp_path / "tokenized.jsonl")), expected)

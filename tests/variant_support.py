@@ -2,6 +2,8 @@
 
 import copy
 import math
+import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from helpers import assert_refused, run
+from helpers import ROOT, assert_refused, run
 
 # Seven training rows in batches of four: the second batch is short, and the third starts an epoch.
 TRAINING = dict(max_steps=4, per_device_train_batch_size=4, gradient_accumulation_steps=1, dataset_eval_split="test")
@@ -68,6 +70,33 @@ def send(*_):
 
 register_optimizer_step_pre_hook(send)
 """
+# Nobody reads what it prints from its second optimizer step on, as when Ctrl-C has ended `tee`.
+BROKEN_PIPE = """
+import os
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+steps = []
+
+def break_pipe(*_):
+    steps.append(1)
+    if len(steps) == 2:
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        os.dup2(writer, 2)
+
+register_optimizer_step_pre_hook(break_pipe)
+"""
+
+# It does ACTION at the held-out rows, which are the only ones that it runs without gradients.
+IN_EVALUATION = """
+import os, signal, torch
+
+def act(module, inputs):
+    if type(module) is torch.nn.Linear and not torch.is_grad_enabled():
+        ACTION
+
+torch.nn.modules.module.register_module_forward_pre_hook(act)
+"""
 FULL_DISK = """
 import transformers
 
@@ -76,6 +105,16 @@ def fail(*args, **options):
 
 transformers.PreTrainedModel.save_pretrained = fail
 """
+
+
+def released(path, folder):
+    """A file as it was in the release, whose runs must still resume."""
+    source = subprocess.run(["git", "show", f"2f3e065:{path}"], cwd=ROOT, capture_output=True)
+    if source.returncode:
+        (pytest.fail if os.getenv("REQUIRE_ENGINES") else pytest.skip)("needs the repository's history")
+    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    (folder / path).write_bytes(source.stdout)
+    return folder / path
 
 
 def write_splits(folder, **splits):
@@ -173,6 +212,29 @@ class Case:
         assert len(resumed.gradients) == 2 and not (folder / "checkpoint.pt").exists()
         self.assert_same(resumed)
 
+    def assert_a_released_run_resumes(self, folder):
+        old = released(f"examples/{self.script.name}", folder)
+        stopped = run(old, folder / "out", self.flags, before=SIGNAL.replace("NAME", "SIGTERM"), check=False)
+        assert_refused(stopped, "--resume goes on from step 2")
+        resumed = self.spy(folder / "out", resume=True)
+        assert len(resumed.gradients) == 2
+        self.assert_same(resumed)
+
+    def assert_the_model_is_saved_before_the_evaluation(self, folder):
+        before = IN_EVALUATION.replace("ACTION", "raise MemoryError")
+        failed = run(self.script, folder, self.flags, before=before, check=False)
+        assert "MemoryError" in failed.stderr and failed.metric("eval/loss") == []
+        torch.testing.assert_close(failed.weights, self.result.weights, rtol=0, atol=0)
+        assert run(self.script, folder, self.flags | dict(resume=True)).lines() == self.result.lines()
+
+    def edited(self, folder, old, new):
+        """A copy of the script, alone in a folder."""
+        text = self.script.read_text()
+        assert old in text
+        folder.mkdir(exist_ok=True)
+        (folder / self.script.name).write_text(text.replace(old, new))
+        return folder / self.script.name
+
     def assert_layers_are_recomputed(self, folder):
         recomputed = self.spy(folder, gradient_checkpointing=True)
         assert len(recomputed.calls) > 1.2 * len(self.result.calls)
@@ -187,7 +249,7 @@ class Case:
 
     def assert_a_run_is_kept_from_other_runs(self, folder):
         """Also that two processes can take over a checkpoint of one, and evaluate a finished run on another split."""
-        self.assert_refuses(self.result.folder, "in use", resume=True)  # a model, and no checkpoint
+        self.assert_refuses(self.result.folder, "in use", "no checkpoint", resume=True)
         flags = self.flags | dict(save_steps=3)
         run(self.script, folder, flags | dict(dataset_eval_split="train"))
         files = {path: path.read_bytes() for path in folder.iterdir()}
