@@ -1,39 +1,51 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.11", "transformers>=5.25", "accelerate>=1.16", "datasets>=5.2", "peft>=0.22", "tyro>=1.0.17",
+#     "wandb>=0.32", "pillow",
+# ]
+# ///
 """DPO (arXiv 2305.18290) for vision-language models: the sigmoid loss, with LoRA, evaluation and checkpoints.
 
 accelerate launch --mixed_precision bf16 examples/dpo_vision.py --model_name_or_path MODEL --dataset_name DATA
 """
 
+import glob
+import hashlib
 import json
 import math
+import os
 import re
 import shlex
 import signal
 import sys
 import time
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+import datasets
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 import tyro
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
-from accelerate.utils import reduce
-from datasets import Dataset, List, concatenate_datasets, load_dataset, load_dataset_builder
+from accelerate.utils import gather_object, parse_flag_from_env, reduce
+from datasets import Dataset
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from tqdm import trange
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GradientCheckpointingLayer
-from transformers.utils import find_adapter_config_file
-
-CHECKPOINT_SECONDS = 15 * 60  # between checkpoints, without --save_steps
+from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BatchFeature, PreTrainedConfig
+from transformers import PreTrainedModel as Model
+from transformers import ProcessorMixin as Processor
+from transformers.utils.versions import require_version
 
 
 @dataclass
@@ -57,232 +69,201 @@ class Args:
     seed: int = 1  # fixes the data order and the new adapters
     lora_r: int = 0  # rank of LoRA adapters on all linear layers, merged in at the end; 0 trains all weights
     gradient_checkpointing: bool = False  # recompute each layer in the backward pass, to save memory
-    save_steps: int = 0  # updates between checkpoints; with 0 there is one every 15 minutes, until the run ends
+    save_steps: int = 0  # updates between checkpoints, beside one every few minutes; if given, the last one stays
     resume: bool = False  # continue from the checkpoint in --output_dir, or start afresh if there is none
     world_size: int | None = None  # refuse a launch with another number of processes
     report_to: Literal["none", "wandb"] = "none"  # also log to wandb, in the project that WANDB_PROJECT names
     run_name: str | None = None  # the run's name on wandb, if not the output folder's
 
+    # Set at start-up
+    num_micro_batches: int = field(init=False)  # of all processes in an update
+    batch_size: int = field(init=False)  # pairs of all processes in an update
+    updates_per_epoch: int = field(init=False)
+    num_updates: int = field(init=False)
+
     def derive_sizes(self, world_size: int, num_rows: int) -> None:
-        self.num_micro_batches = self.gradient_accumulation_steps * world_size  # in an optimizer step
+        self.num_micro_batches = self.gradient_accumulation_steps * world_size
         self.batch_size = self.per_device_train_batch_size * self.num_micro_batches
         self.updates_per_epoch = math.ceil(num_rows / self.batch_size)
         self.num_updates = self.max_steps or math.ceil(self.num_train_epochs * self.updates_per_epoch)
-        may_change = tuple("output dataset_eval per_device gradient num_micro world save resume report run".split())
-        self.settings = {(name, value) for name, value in vars(self).items() if not name.startswith(may_change)}
+
+    def __post_init__(self) -> None:
+        sizes = ["max_prompt_length", "max_length", "per_device_train_batch_size", "gradient_accumulation_steps"]
+        for name in ["num_train_epochs", "max_steps", "beta", *sizes]:
+            require(getattr(self, name) is None or 0 < getattr(self, name) < math.inf, f"--{name} must be above 0")
+        for name in ["learning_rate", "weight_decay", "adam_epsilon", "max_grad_norm", "seed", "lora_r", "save_steps"]:
+            require(0 <= getattr(self, name) < math.inf, f"--{name} must be 0 or more")
 
 
-def answer_logps(model: Any, inputs: Any, mask: Tensor) -> Tensor:
+# ---- The algorithm ---------------------------------------------------------------------------------------------------
+
+
+def answer_logps(model: Model, inputs: BatchFeature, mask: Tensor) -> Tensor:
     """log π of the chosen and of the rejected answer: [pairs, 2]."""
     logits = model(**inputs, use_cache=False).logits[:, :-1].float()  # position t predicts token t + 1
-    logprobs = logits.log_softmax(-1).gather(2, (inputs.input_ids * mask)[:, 1:, None])[..., 0]  # no image ids
+    targets = (inputs.input_ids * mask)[:, 1:, None]  # an image's ids may lie outside the vocabulary
+    logprobs = logits.log_softmax(-1).gather(2, targets)[..., 0]
     return (logprobs * mask[:, 1:]).sum(1).view(-1, 2)
 
 
 def main(args: Args) -> None:
     accelerator = start(args)
-    context = getattr(load_config(args.model_name_or_path).get_text_config(), "max_position_embeddings", sys.maxsize)
-    processor = AutoProcessor.from_pretrained(args.model_name_or_path, **json.loads(args.processor_kwargs))
+    config = load_config(args.model_name_or_path)
+    context = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    with blame(f"--model_name_or_path {args.model_name_or_path}, with --processor_kwargs {args.processor_kwargs}"):
+        processor = AutoProcessor.from_pretrained(args.model_name_or_path, **json.loads(args.processor_kwargs))
     require(hasattr(processor, "image_token") and processor.chat_template, "the model needs a chat template for images")
     data = load_pairs(args, processor, context, "train")
     held_out = load_pairs(args, processor, context, args.dataset_eval_split) if args.dataset_eval_split else None
     args.derive_sizes(accelerator.num_processes, len(data))
 
-    policy = AutoModelForImageTextToText.from_pretrained(args.model_name_or_path, dtype=torch.float32)
-    sample = torch.cat([weight.detach().flatten()[::997] for weight in policy.parameters()])
-    args.settings.add(("model_fingerprint", zlib.crc32(sample.numpy().data)))  # a resume needs the same reference
-    if args.lora_r:
-        import peft
-
-        torch.manual_seed(args.seed)
-        policy = peft.get_peft_model(policy, peft.LoraConfig(r=args.lora_r, lora_alpha=32, target_modules="all-linear"))
-    frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
-    reference = deepcopy(policy, memo=frozen).requires_grad_(False)  # frozen weights are shared, not copied
-    for layer in policy.modules():  # transformers' own switch needs `.train()`, but dropout must stay off
-        if args.gradient_checkpointing and isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    with blame(f"--model_name_or_path {args.model_name_or_path}"):
+        policy = AutoModelForImageTextToText.from_pretrained(args.model_name_or_path, dtype=torch.float32)
+    run = Run(args, policy, data)
+    policy, reference = policy_and_reference(args, policy)
     reference = accelerator.prepare_model(reference, evaluation_mode=True)
     optimizer = torch.optim.AdamW(policy.parameters(), eps=args.adam_epsilon, weight_decay=args.weight_decay)
     model, optimizer = accelerator.prepare(policy, optimizer)
-    saved = Checkpoint(args, policy, optimizer)
 
-    def run_batch(split: str, rows: Any) -> dict[str, Tensor]:
-        metrics: dict[str, Any] = defaultdict(float)
-        for batch, weights in micro_batches(args, accelerator, rows):
-            inputs, mask = collate(processor, batch, accelerator.device)
-            with accelerator.accumulate(model), torch.set_grad_enabled(split == "train"):
-                ref_logps = answer_logps(reference, inputs, mask)
-                logps = answer_logps(model, inputs, mask)
-                chosen, rejected = args.beta * (logps - ref_logps).T  # the implicit rewards: [pairs] each
-                losses = -F.logsigmoid(chosen - rejected)
-                if split == "train":  # `backward` divides by the number of micro-batches, and we want the sum
-                    accelerator.backward((losses * weights).sum() / len(rows) * args.num_micro_batches)
-            metrics[f"{split}/loss"] += (losses.detach() * weights).sum()
-            metrics[f"{split}/rewards/margins"] += ((chosen - rejected).detach() * weights).sum()
-            metrics[f"{split}/rewards/accuracies"] += ((chosen > rejected) * weights).sum()
-        return {name: total / len(rows) for name, total in metrics.items()}
+    def summed_loss(batch: list[dict], weights: Tensor, sums: dict[str, Tensor]) -> Tensor:
+        """The loss of a micro-batch, summed over its pairs. Its metrics are added to `sums`."""
+        inputs, mask = collate(processor, batch, accelerator.device)
+        ref_logps = answer_logps(reference, inputs, mask)
+        logps = answer_logps(model, inputs, mask)
+        chosen, rejected = args.beta * (logps - ref_logps).T  # the implicit rewards: [pairs] each
+        losses = -F.logsigmoid(chosen - rejected)
 
-    for step in trange(saved.step + 1, args.num_updates + 1, disable=not accelerator.is_main_process):
-        progress = (step - 1) / args.num_updates
-        optimizer.param_groups[0]["lr"] = args.learning_rate * (1 + math.cos(math.pi * progress)) / 2
-        log(args, accelerator, step, run_batch("train", batch_at(args, data, step)))
-        accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+        metrics = {"loss": losses, "rewards/margins": chosen - rejected, "rewards/accuracies": chosen > rejected}
+        for name, values in metrics.items():
+            sums[name] = sums.get(name, 0) + (values.detach() * weights).sum()
+        return (losses * weights).sum()
+
+    run.begin(accelerator, policy, optimizer)
+    for step in progress(range(run.step + 1, args.num_updates + 1)):
+        done = (step - 1) / args.num_updates
+        optimizer.param_groups[0]["lr"] = args.learning_rate * (1 + math.cos(math.pi * done)) / 2
+        rows = batch_at(args, data, step)
+        sums: dict[str, Tensor] = {}
+        for batch, weights in micro_batches(args, rows):
+            with accelerator.accumulate(model):
+                loss = summed_loss(batch, weights, sums) / len(rows)
+                accelerator.backward(loss * args.num_micro_batches)  # it averages them, and we want the sum
+        norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm or math.inf)
+        if accelerator.scaler is None:  # in fp16, an overflow only skips the step
+            require_finite(norm.item(), "gradient", step)
         optimizer.step()
         optimizer.zero_grad()
-        saved.after_update(step)
+        run.step = step
+        run.log("train", sums, len(rows))
+        run.save_if_due()
 
+    run.save_model(processor)
     if held_out:
-        log(args, accelerator, args.num_updates, run_batch("eval", held_out))
-    if accelerator.is_main_process:
-        (policy.merge_and_unload() if args.lora_r else policy).save_pretrained(args.output_dir)
-        processor.save_pretrained(args.output_dir)
-        if not args.save_steps:
-            saved.path.unlink(missing_ok=True)
-    (model,) = accelerator.free_memory(model)  # a DDP wrapper that outlives gloo's process group can hang the exit
+        sums = {}
+        for batch, weights in micro_batches(args, held_out):
+            with torch.no_grad():
+                summed_loss(batch, weights, sums)
+            run.stop_if_asked()
+        run.log("eval", sums, len(held_out))
+    if accelerator.is_main_process and not args.save_steps:
+        run.checkpoint.unlink()
+    [model] = accelerator.free_memory(model)  # a DDP wrapper that outlives gloo's process group can hang the exit
     accelerator.end_training()
 
 
-# ---- Plumbing --------------------------------------------------------------------------------------------------------
+# ---- Data ------------------------------------------------------------------------------------------------------------
 
 
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise SystemExit(f"error: {problem}")
+def load_pairs(args: Args, processor: Processor, context: int, split: str) -> Dataset:
+    columns = ["images", "prompt", "chosen", "rejected"]
+    data = load_split(args.dataset_name, split, columns)
+    for column in columns:
+        require(isinstance(data.features.get(column), datasets.List), f"--dataset_name needs lists in {columns}")
+    max_length = min(args.max_length or context, context)
+    work = partial(render, processor, args.max_prompt_length or context, max_length, split)
+    texts = data.map(work, with_indices=True, remove_columns=data.column_names)  # it would compress images anew
+    return usable_rows(datasets.concatenate_datasets([texts, data.select_columns("images")], axis=1), split)
 
 
-@contextmanager
-def blame(culprit: str) -> Iterator[None]:
-    """Turn a library's exception into one line that names the flag or row behind it."""
-    try:
-        yield
-    except Exception as error:
-        raise SystemExit(f"error: {culprit}: {' '.join(str(error.__cause__ or error).split())}") from None
-
-
-def load_config(name: str) -> Any:
-    with blame(f"--model_name_or_path {name}"):
-        merge = shlex.join(["python", str(Path(__file__).parent.parent / "tools/merge_adapter.py"), name])
-        require(not find_adapter_config_file(name), f"{name} is an adapter: run `{merge}`")
-        config = AutoConfig.from_pretrained(name)
-    require(not hasattr(config, "quantization_config"), f"{name} is quantized: give its original")
-    return config
-
-
-def start(args: Args) -> Accelerator:
-    found = {path.name for path in args.output_dir.glob("*")}
-    resumable = args.resume and ("checkpoint.pt" in found or found <= {"metrics.jsonl", "earlier.jsonl", "saving.pt"})
-    require(resumable or not found, f"--output_dir {args.output_dir} is in use: pick another, or --resume a checkpoint")
-    tracker = "wandb" if args.report_to == "wandb" else None
-    accelerator = Accelerator(gradient_accumulation_steps=args.gradient_accumulation_steps, log_with=tracker)
-    accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)  # a batch may skip some layers
-    require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: launch without DeepSpeed and FSDP")
-    require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
-    names = {"wandb": {"name": args.run_name or args.output_dir.name}}
-    accelerator.init_trackers(None, asdict(args), names)  # wandb takes the project from WANDB_PROJECT
-    return accelerator
-
-
-def encode(processor: Any, texts: list[str], images: list[list], **options: Any) -> Any:
-    has_bos = texts[0].startswith(str(processor.tokenizer.bos_token))  # some templates write it themselves
-    return processor(text=texts, images=images if any(images) else None, add_special_tokens=not has_bos, **options)
-
-
-def texts_of(message: dict) -> list[str]:
-    """A message's texts. Other roles, keys and parts, such as tool calls or `weight`, would not be read as meant."""
-    keys, kinds = {key for key in message if message[key] is not None}, {part["type"] for part in message["content"]}
-    known = message["role"] in ("system", "user", "assistant") and keys == {"role", "content"}
-    if not known or kinds - {"text", "image"}:
-        raise ValueError(f"a message has an unknown role, key or part: {message['role']!r} with {sorted(keys | kinds)}")
-    return [part["text"].strip() for part in message["content"] if part["type"] == "text"]
-
-
-def render(args: Args, processor: Any, context: int, split: str, row: dict, number: int) -> dict:
-    name, tokenizer, sides = f"{split} row {number}", processor.tokenizer, [row["chosen"], row["rejected"]]
+def render(processor: Processor, max_prompt_length: int, max_length: int, split: str, row: dict, number: int) -> dict:
+    """A row's two chats as text, and the number of tokens before their answers."""
+    name = f"{split} row {number}"
+    tokenizer = processor.tokenizer
     with blame(f"{name} has an unreadable image"):
-        images = row["images"] or []
-    with blame(name):
-        one_turn = all([message["role"] for message in side] == ["assistant"] for side in sides)
-        require(one_turn, f"{name}: `chosen` and `rejected` must each be one message of the assistant")
-        question = next((message for message in row["prompt"] if message["role"] == "user"), None)
-        for message in sum(sides, row["prompt"]):
-            if isinstance(text := message["content"], str):  # as in TRL, the images then open the first user message
-                message["content"] = [{"type": "image"}] * len(images) * (message is question)
-                message["content"].append({"type": "text", "text": text})
-        texts = [text for message in sum(sides, row["prompt"]) for text in texts_of(message)]
-        prompt = processor.apply_chat_template(row["prompt"], add_generation_prompt=True)
-        chats = [processor.apply_chat_template(row["prompt"] + side).rstrip() for side in sides]
-    markers = tuple(tokenizer.get_added_vocab())  # most templates end an answer with one
+        images = row["images"] or []  # this decodes them
+    messages, answers = read_messages(name, row, len(images))
+    with blame(f"{name}: the chat template fails"):
+        prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+        chats = [processor.apply_chat_template([*messages, answer]).rstrip() for answer in answers]
+
+    texts = [text for message in messages + answers for text in texts_of(message)]
+    require_short(texts, name)
     special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
     typed = [token for token in special if any(token in text for text in texts)]
     require(not typed, f"{name} has a special token's name in its text: remove {typed}")
     require(all(text in "".join(chats) for text in texts), f"{name}: the chat template leaves out a message's text")
-    matched = all(text.count(processor.image_token) == len(images) for text in [prompt, *chats])
-    require(matched, f"{name} has {len(images)} images: it needs as many placeholders, in its prompt")
+    is_matched = all(text.count(processor.image_token) == len(images) for text in [prompt, *chats])
+    require(is_matched, f"{name} has {len(images)} images: it needs as many placeholders, in its prompt")
+
+    markers = tuple(tokenizer.get_added_vocab())  # most templates end an answer with one
     chats = [chat if chat.endswith(markers) else chat + tokenizer.eos_token for chat in chats]
-    head, *wholes = tokenizer([prompt, *chats], add_special_tokens=False).input_ids
-    length, note = len(encode(processor, [prompt], [images]).input_ids[0]), "usable"  # with the images' tokens
-    longest = length + max(map(len, wholes)) - len(head)
-    if not (question and all(any(texts_of(answer)) for [answer] in sides)) or chats[0] == chats[1]:
+    prompt_ids, *chat_ids = tokenizer([prompt, *chats], add_special_tokens=False).input_ids
+    prompt_length = len(encode(processor, [prompt], [images]).input_ids[0])  # with the images' tokens
+    length = prompt_length + max(len(ids) for ids in chat_ids) - len(prompt_ids)
+    has_question = any(message["role"] == "user" for message in messages)
+    has_answers = all(any(texts_of(answer)) for answer in answers)
+    if not has_question or not has_answers or chats[0] == chats[1]:
         note = "skipped for lack of a prompt and two different answers"
-    elif length > (args.max_prompt_length or context) or longest > min(args.max_length or context, context):
+    elif prompt_length > max_prompt_length or length > max_length:
         note = "skipped as too long"
-    whole = all(ids[: len(head)] == head for ids in wholes)
-    require(whole or note != "usable", f"{name}: an answer alters the prompt")
-    return {"chats": chats, "prompt_length": length, "note": note}
+    else:
+        note = "usable"
+        require(all(ids[: len(prompt_ids)] == prompt_ids for ids in chat_ids), f"{name}: an answer alters the prompt")
+    checksum = zlib.crc32(json.dumps(chats).encode())
+    for image in images:
+        checksum = zlib.crc32(image.tobytes(), checksum)
+    return {"chats": chats, "prompt_length": prompt_length, "note": note, "checksum": checksum}
 
 
-def load_split(name: str, split: str, columns: list[str]) -> Dataset:
-    """A split of a hub id or a folder, with no other column that may change what a row means."""
-    require(not Path(name).is_file(), "--dataset_name needs a hub id or a folder, with files such as train.parquet")
-    with blame(f"--dataset_name {name}"):
-        builder = load_dataset_builder(name)
-        as_typed = {"converters": dict.fromkeys(columns, str), "na_filter": False}  # such as 007 and NA
-        data = load_dataset(name, **as_typed if builder.name == "csv" else {}).get(split)
-    require(data, f"--dataset_name has no {split} split")
-    files = [Path(file).name for file in (builder.config.data_files or {}).get(split, [])]
-    shards = len({re.sub(r"-\d+-of-.*|(\b|_)\d+(?=[-_.])", "", file) for file in files}) < 2
-    require(shards or not Path(name).is_dir(), f"the {split} split could be any of {files}: keep one in the folder")
-    unread = set(data.column_names) - set(columns)
-    doubtful = sorted(unread & {"system", "input", "history", "label", "functions", "tools", "image", "images"})
-    require(not doubtful, f"{doubtful} may hold a part of the question or the label: join it to the prompt or drop it")
-    PartialState().print(f"{split}: not read: {sorted(unread)}")
-    return data
+def read_messages(name: str, row: dict, num_images: int) -> tuple[list[dict], list[dict]]:
+    """The prompt's messages and the two answers. Each `content` is then a list of parts."""
+    messages = row["prompt"] or []
+    answers = []
+    for side in (row["chosen"], row["rejected"]):
+        is_one_turn = side and len(side) == 1 and isinstance(side[0], dict) and side[0].get("role") == "assistant"
+        require(is_one_turn, f"{name}: `chosen` and `rejected` must each be one message of the assistant")
+        answers += side
+    for message in messages + answers:
+        require(isinstance(message, dict), f"{name}: `prompt` must hold messages")
+        keys = {key for key, value in message.items() if value is not None}  # Arrow fills in other rows' keys
+        is_known = keys == {"role", "content"} and message["role"] in ("system", "user", "assistant")
+        require(is_known, f"{name}: a message has an unknown role or key: {message.get('role')!r} with {sorted(keys)}")
+        if isinstance(message["content"], str):
+            placeholders = [{"type": "image"}] * num_images if message["role"] == "user" else []
+            message["content"] = [*placeholders, {"type": "text", "text": message["content"]}]
+        if message["role"] == "user":
+            num_images = 0  # as in TRL, the images open the first user message
+        has_parts = isinstance(message["content"], list) and all(is_part(part) for part in message["content"])
+        require(has_parts, f"{name}: a message has an unknown part: only text and images are read")
+    return messages, answers
 
 
-def usable_rows(data: Dataset, notes: list[str], split: str) -> Dataset:
-    """`notes` says of each row that it is usable, or why it is skipped."""
-    counts = ", ".join(f"{count} {note}" for note, count in Counter(notes).items())
-    require("usable" in notes, f"the {split} split has no usable row: {counts}")
-    PartialState().print(f"{split}: {counts}")
-    return data.select([i for i, note in enumerate(notes) if note == "usable"])
+def is_part(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") == "image" or (part.get("type") == "text" and isinstance(part.get("text"), str))
 
 
-def load_pairs(args: Args, processor: Any, context: int, split: str) -> Dataset:
-    columns = ["images", "prompt", "chosen", "rejected"]
-    data = load_split(args.dataset_name, split, columns)
-    require(all(isinstance(data.features.get(c), List) for c in columns), f"--dataset_name needs lists in {columns}")
-    work = partial(render, args, processor, context, split)
-    texts = data.map(work, with_indices=True, remove_columns=data.column_names)
-    data = concatenate_datasets([texts, data.select_columns("images")], axis=1)  # `map` would compress images anew
-    return usable_rows(data, texts["note"][:], split)
+def texts_of(message: dict) -> list[str]:
+    return [part["text"].strip() for part in message["content"] if part["type"] == "text"]
 
 
-def batch_at(args: Args, data: Dataset, step: int) -> list[dict]:
-    """The global batch of an update. The last one of an epoch may be short."""
-    epoch, batch = divmod(step - 1, args.updates_per_epoch)
-    order = np.random.default_rng([args.seed, epoch]).permutation(len(data)).tolist()
-    return [data[i] for i in order[batch * args.batch_size : (batch + 1) * args.batch_size]]
+def encode(processor: Processor, texts: list[str], images: list[list], **options: object) -> BatchFeature:
+    has_bos = texts[0].startswith(str(processor.tokenizer.bos_token))  # some templates write it themselves
+    return processor(text=texts, images=images if any(images) else None, add_special_tokens=not has_bos, **options)
 
 
-def micro_batches(args: Args, accelerator: Accelerator, rows: list[dict]) -> Iterator[tuple[list[dict], Tensor]]:
-    """This process's rows and their weights. Repeats of weight 0 fill a short batch, so that no process idles."""
-    size = math.ceil(len(rows) / args.batch_size) * args.batch_size  # a held-out split is many batches
-    places = torch.arange(accelerator.process_index, size, accelerator.num_processes)
-    for some in places.split(args.per_device_train_batch_size):
-        yield [rows[i % len(rows)] for i in some.tolist()], (some < len(rows)).to(accelerator.device)
-
-
-def collate(processor: Any, rows: list[dict], device: torch.device) -> tuple[Any, Tensor]:
+def collate(processor: Processor, rows: list[dict], device: torch.device) -> tuple[BatchFeature, Tensor]:
     """Two sequences a pair, each with the pair's images, and a mask of the answers' tokens."""
     texts = [chat for row in rows for chat in row["chats"]]
     images = [row["images"] or [] for row in rows for _ in row["chats"]]
@@ -292,53 +273,343 @@ def collate(processor: Any, rows: list[dict], device: torch.device) -> tuple[Any
     return inputs.to(device), mask.to(device)
 
 
-def log(args: Args, accelerator: Accelerator, step: int, metrics: dict[str, Tensor]) -> None:
-    """Each of `metrics` is this process's part of a global mean."""
-    line = {"step": step} | {name: reduce(part.detach(), "sum").item() for name, part in metrics.items()}
-    require(all(map(math.isfinite, line.values())), f"the loss is not finite at step {step}: lower --learning_rate")
-    accelerator.log(line, step=step)
-    if accelerator.is_main_process:
-        with open(args.output_dir / "metrics.jsonl", "a") as file:
-            print(json.dumps(line), file=file)
+def load_split(name: str, split: str, columns: list[str]) -> Dataset:
+    """A split of a hub id or a folder, with no other column that may change what a row means."""
+    require(not Path(name).is_file(), "--dataset_name needs a hub id or a folder, with files such as train.parquet")
+    with blame(f"--dataset_name {name}"):
+        builder = datasets.load_dataset_builder(name)
+    options: dict = {}
+    if builder.name == "csv":  # cells such as 007 and NA stay as they were typed
+        options = {"converters": dict.fromkeys(columns, str), "na_filter": False}
+    if Path(name).is_dir():
+        files = builder.config.data_files or {}
+        names = [Path(file).name for file in files.get(split, [])]
+        require(are_shards(names), f"the {split} split could be any of {names}: keep one in the folder")
+        options["cache_dir"] = cache_folder(file for each in files.values() for file in each)
+    with blame(f"--dataset_name {name}"):
+        data = datasets.load_dataset(name, **options).get(split)
+    require(data, f"--dataset_name has no {split} split")
+    unread = set(data.column_names) - set(columns)
+    doubtful = sorted(unread & {"system", "input", "history", "label", "functions", "tools", "image", "images"})
+    require(not doubtful, f"{doubtful} may hold a part of the question or the label: join it to the prompt or drop it")
+    say(f"{split}: not read: {sorted(unread)}")
+    return data
 
 
-class Checkpoint:
-    """checkpoint.pt holds the step, the metrics so far, the settings, the trained weights and Adam's moments."""
+def are_shards(files: list[str]) -> bool:
+    """Whether the names differ only in one number, which counts up."""
+    names = {re.sub(r"(-of-\d+).*", r"\1", file) for file in files}  # the hub's may end in a hash
+    if len(names) < 2:
+        return True
+    if len({re.sub(r"\d+", "0", name) for name in names}) > 1:
+        return False
+    numbers = np.array([re.findall(r"\d+", name) for name in names], dtype=float)  # [files, numbers in a name]
+    spreads = np.ptp(numbers, axis=0)
+    return spreads.max() == spreads.sum() == len(names) - 1
 
-    def __init__(self, args: Args, policy: Any, optimizer: Any) -> None:
-        """Resume, if there is one. Lines of metrics that are later than it move to earlier.jsonl."""
-        self.args, self.policy, self.optimizer = args, policy, optimizer
-        self.path, self.metrics = args.output_dir / "checkpoint.pt", args.output_dir / "metrics.jsonl"
-        self.step, lines = 0, ""
-        if self.path.exists():
-            self.step, lines, settings, trained, moments = torch.load(self.path, map_location="cpu")
-            require(settings <= args.settings, f"--resume: the run began with {dict(settings - args.settings)}")
+
+def cache_folder(files: Iterable[str]) -> str:
+    """`datasets` knows a file by its name and its date. In this folder, its cache goes by content."""
+    digest = hashlib.sha256()
+    for path in files:
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return os.path.join(datasets.config.HF_DATASETS_CACHE, digest.hexdigest()[:16])
+
+
+def require_short(texts: list[str], row_name: str) -> None:
+    """A tokenizer would take minutes and gigabytes over such a row."""
+    require(sum(len(text) for text in texts) <= 10_000_000, f"{row_name} has over 10,000,000 characters: take it out")
+
+
+def usable_rows(data: Dataset, split: str) -> Dataset:
+    """Each row's `note` says that it is usable, or why it is skipped."""
+    notes = data["note"][:]
+    counts = ", ".join(f"{count} {note}" for note, count in Counter(notes).items())
+    require("usable" in notes, f"the {split} split has no usable row: {counts}")
+    say(f"{split}: {counts}")
+    return data.select([i for i, note in enumerate(notes) if note == "usable"])
+
+
+def batch_at(args: Args, data: Dataset, step: int) -> list[dict]:
+    """The global batch of an update. The last one of an epoch may be short."""
+    epoch, batch = divmod(step - 1, args.updates_per_epoch)
+    order = np.random.default_rng([args.seed, epoch]).permutation(len(data)).tolist()
+    return [data[i] for i in order[batch * args.batch_size : (batch + 1) * args.batch_size]]
+
+
+def micro_batches(args: Args, rows: list[dict] | Dataset) -> Iterator[tuple[list[dict], Tensor]]:
+    """This process's rows and their weights. Repeats of weight 0 fill a short batch, so that no process idles."""
+    state = PartialState()
+    size = math.ceil(len(rows) / args.batch_size) * args.batch_size  # a held-out split is many batches
+    ours = torch.arange(state.process_index, size, state.num_processes)
+    for places in ours.split(args.per_device_train_batch_size):
+        weights = places < len(rows)
+        yield [rows[i % len(rows)] for i in places.tolist()], weights.to(state.device)
+
+
+# ---- Models and engines ----------------------------------------------------------------------------------------------
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise SystemExit(f"error: {problem}")
+
+
+def require_finite(value: float, name: str, step: int) -> None:
+    advice = "start a new run in another --output_dir, with a lower --learning_rate"
+    require(math.isfinite(value), f"non-finite {name} at step {step}: {advice}")
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    """For a library's call on the user's input: its exception becomes one line that names the flag or the row."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:900]
+        raise SystemExit(f"error: {culprit}: {cause}") from None
+
+
+def say(message: str) -> None:
+    """Print on the main process. The terminal may be gone, or `tee` may have died, and the run must still save."""
+    if PartialState().is_main_process:
+        with suppress(OSError):
+            tqdm.write(message)
+            sys.stdout.flush()
+
+
+def complain(message: str) -> None:
+    """Print on any process, and even from a signal's handler."""
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode(errors="replace"))
+
+
+def progress(steps: range) -> Iterable[int]:
+    """A bar with the time left, on a terminal."""
+    is_shown = PartialState().is_main_process and sys.stdout.isatty()
+    return tqdm(steps, "training", file=sys.stdout, leave=False, disable=not is_shown)
+
+
+def start(args: Args) -> Accelerator:
+    """Refuse what cannot work, then join the other processes."""
+    for requirement in ("torch>=2.11", "transformers>=5.25", "accelerate>=1.16", "datasets>=5.2"):
+        with blame(f'pip install "{requirement}"'):
+            require_version(requirement)
+    wants_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if glob.glob("/dev/nvidia[0-9]*") and not wants_cpu:
+        advice = "install a build that suits its driver, or set ACCELERATE_USE_CPU=true"
+        require(torch.cuda.is_available(), f"torch {torch.__version__} cannot use this machine's GPU: {advice}")
+
+    found = {path.name for path in args.output_dir.glob("*")}
+    in_use = f"--output_dir {args.output_dir} is in use"
+    if "checkpoint.pt" in found:
+        require(args.resume, f"{in_use}: pick another, or --resume")
+    elif found <= {"metrics.jsonl", "earlier.jsonl", "earlier", "saving.pt", Path(__file__).name}:
+        require(args.resume or not found, f"{in_use}: pick another, or --resume")
+    else:
+        raise SystemExit(f"error: {in_use}, and has no checkpoint to resume from: pick another")
+
+    tracker = "wandb" if args.report_to == "wandb" else None
+    accelerator = Accelerator(gradient_accumulation_steps=args.gradient_accumulation_steps, log_with=tracker)
+    accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)  # a batch may skip some layers
+    require(accelerator.distributed_type not in ("DEEPSPEED", "FSDP"), "DDP only: launch without DeepSpeed and FSDP")
+    require(args.world_size in (None, accelerator.num_processes), f"--world_size {args.world_size} was not launched")
+    with blame("--report_to wandb"):  # it takes the project from WANDB_PROJECT
+        accelerator.init_trackers(None, vars(args), {"wandb": {"name": args.run_name or args.output_dir.name}})
+    return accelerator
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    with blame(f"--model_name_or_path {name}"):
+        if transformers.utils.find_adapter_config_file(name):
+            beside = Path(__file__).parent.parent / "tools/merge_adapter.py"
+            tool = [str(beside)] if beside.exists() else ["-m", "onefile_rlhf.tools.merge_adapter"]
+            raise SystemExit(f"error: {name} is an adapter: run `{shlex.join(['python', *tool, name])}`")
+        config = AutoConfig.from_pretrained(name)
+    require(not hasattr(config, "quantization_config"), f"{name} is quantized: give its original")
+    return config
+
+
+def policy_and_reference(args: Args, policy: Model) -> tuple[Model, Model]:
+    """The model that trains, with its adapters, and a frozen copy. Dropout stays off: nothing calls `.train()`."""
+    if args.lora_r:
+        import peft
+
+        torch.manual_seed(args.seed)
+        policy = peft.get_peft_model(policy, peft.LoraConfig(r=args.lora_r, lora_alpha=32, target_modules="all-linear"))
+    frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
+    reference = deepcopy(policy, memo=frozen).requires_grad_(False)  # frozen weights are shared, not copied
+    for layer in policy.modules():  # transformers' own switch needs train mode
+        if args.gradient_checkpointing and isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return policy, reference
+
+
+# ---- Logs and checkpoints --------------------------------------------------------------------------------------------
+
+
+MAY_CHANGE = """
+    output_dir dataset_eval_split per_device_train_batch_size gradient_accumulation_steps num_micro_batches world_size
+    gradient_checkpointing save_steps resume report_to run_name
+""".split()  # on --resume: these settings do not alter a run, or are compared through the batch size
+
+
+class Run:
+    """The output folder. Its checkpoint holds the step, metrics, settings, trained weights and Adam's moments."""
+
+    def __init__(self, args: Args, model: Model, data: Dataset) -> None:
+        """`model` is the one to start from: a resume needs the same reference."""
+        self.args = args
+        self.checkpoint = args.output_dir / "checkpoint.pt"
+        self.metrics = args.output_dir / "metrics.jsonl"
+        self.step = 0  # the last finished update
+        self.signal = 0  # the first that came
+        self.signal_at = math.inf
+        settings = {name: value for name, value in vars(args).items() if name not in MAY_CHANGE}
+        sample = torch.cat([weight.detach().flatten()[::997] for weight in model.parameters()])
+        settings["model_fingerprint"] = zlib.crc32(sample.numpy().tobytes())
+        settings["data_fingerprint"] = zlib.crc32(np.array(data["checksum"][:]).tobytes())
+        self.settings = json.loads(json.dumps(settings, default=str))
+
+    def begin(self, accelerator: Accelerator, policy: Model, optimizer: torch.optim.Optimizer) -> None:
+        """Go on from the checkpoint, if there is one."""
+        self.accelerator = accelerator
+        self.policy = policy
+        self.optimizer = optimizer
+        self.registered = list(accelerator._custom_objects)  # by accelerator.register_for_checkpointing
+        device = accelerator.device
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        say(f"{self.args.num_updates} updates of {self.args.batch_size} on {accelerator.num_processes} × {device_name}")
+        lines = ""
+        if self.checkpoint.exists():
+            with blame(f"--resume: {self.checkpoint} is damaged"):
+                state = torch.load(self.checkpoint, map_location="cpu")
+            self.step, lines, settings, trained, moments, *others = state
+            self.check_resume(dict(settings))
             policy.load_state_dict(trained, strict=False)
             optimizer.load_state_dict(moments)
-        if PartialState().is_main_process:
-            args.output_dir.mkdir(parents=True, exist_ok=True)
-            if self.metrics.exists() and (later := self.metrics.read_text().removeprefix(lines)):
-                with open(args.output_dir / "earlier.jsonl", "a") as file:
-                    file.write(later)
-            self.metrics.write_text(lines)
-        self.saved_at, self.signal = time.monotonic(), 0
-        for number in (signal.SIGTERM, signal.SIGINT):  # finish the update first
-            signal.signal(number, lambda number, _: setattr(self, "signal", number))
+            for owner, other in zip(self.registered, others, strict=True):
+                owner.load_state_dict(other)
+        accelerator.wait_for_everyone()  # all have read the folder before it changes
+        if accelerator.is_main_process:
+            self.rewind_files(lines)
 
-    def after_update(self, step: int) -> None:
-        """Save when it is due or any process got a signal, and adapters also before the far larger merged model."""
-        args, wishes = self.args, [self.signal, time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS]
-        stopped, overdue = reduce(torch.tensor(wishes, device=PartialState().device), "sum").tolist()
-        due = step % args.save_steps == 0 if args.save_steps else overdue
-        if due or stopped or args.lora_r and step == args.num_updates:
-            if PartialState().is_main_process:
-                trained = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
-                state = step, self.metrics.read_text(), args.settings, trained, self.optimizer.state_dict()
-                torch.save(state, args.output_dir / "saving.pt")
-                (args.output_dir / "saving.pt").replace(self.path)  # all or nothing
-            PartialState().wait_for_everyone()
-            self.saved_at = time.monotonic()
-        require(not stopped, f"stopped by a signal: --resume goes on from step {step}")
+        self.saved_step = self.step
+        self.save_at = time.monotonic() + 60
+        transformers.logging.disable_progress_bar()  # it would end a save if the terminal is gone
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # which nohup has set
+                signal.signal(number, self.on_signal)
+
+    def check_resume(self, old: dict) -> None:
+        """Stop on what would alter the run, and on an edit that no update would follow."""
+        old.setdefault("data_fingerprint", self.settings["data_fingerprint"])  # the first checkpoints had none
+        changes = {}
+        for name, value in self.settings.items():
+            if name not in old:
+                changes[name] = "no such flag"
+            elif old[name] != value:
+                changes[name] = old[name]
+        require(not changes, f"--resume: the run began with {changes}: give those, or pick another --output_dir")
+        script = Path(__file__)
+        kept = self.args.output_dir / script.name
+        if kept.exists() and kept.read_bytes() != script.read_bytes():
+            problem = f"{self.args.output_dir} was trained before {script.name} changed: pick another --output_dir"
+            require(self.step < self.args.num_updates, problem)
+            say(f"{script.name} has changed. The run goes on as edited, and keeps the old text in earlier/.")
+
+    def rewind_files(self, lines: str) -> None:
+        """Copy the script, and put the metrics back as they were at the checkpoint. Nothing old is lost."""
+        folder = self.args.output_dir
+        with blame(f"--output_dir {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        later = self.metrics.read_text().removeprefix(lines) if self.metrics.exists() else ""
+        if later:
+            with open(folder / "earlier.jsonl", "a") as file:
+                file.write(later)
+        self.metrics.write_text(lines)
+        code = Path(__file__).read_bytes()
+        kept = folder / Path(__file__).name
+        if kept.exists() and kept.read_bytes() != code:
+            os.renames(kept, folder / f"earlier/{zlib.crc32(kept.read_bytes()):08x}-{kept.name}")
+        kept.write_bytes(code)
+
+    def log(self, split: str, sums: dict[str, Tensor], num_pairs: int) -> None:
+        """`sums` are over this process's pairs, and `num_pairs` counts those of all."""
+        means = {name: reduce(total / num_pairs, "sum").item() for name, total in sums.items()}
+        require_finite(means["loss"], f"{split} loss", self.step)
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in means.items())
+        say(f"step {self.step}/{self.args.num_updates} {split}: {shown}")
+        line: dict = {"step": self.step}
+        for name, value in means.items():
+            line[f"{split}/{name}"] = value if math.isfinite(value) else None
+        self.accelerator.log(line, step=self.step)
+        if self.accelerator.is_main_process:
+            with open(self.metrics, "a") as file:
+                print(json.dumps(line), file=file)
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        """The first signal asks for a checkpoint, and a later one stops at once. A launcher repeats the first."""
+        if not self.signal:
+            self.signal = number
+            self.signal_at = time.monotonic()
+            complain(f"signal {number}: saving and stopping. Another one stops at once.")
+        elif time.monotonic() > self.signal_at + 3:
+            complain(f"error: stopped at once by signal {number} (--resume goes on from the last checkpoint)")
+            os._exit(1)
+
+    def stop_if_asked(self) -> None:
+        """If any process has met a signal, all save and stop."""
+        if any(gather_object([self.signal])):
+            self.save_checkpoint()
+            raise SystemExit(f"error: stopped by a signal: --resume goes on from step {self.step}")
+
+    def save_if_due(self) -> None:
+        """After an update. However the run dies, it loses only what came after the last timed checkpoint."""
+        is_late = len(self.accelerator._custom_objects) > len(self.registered)
+        require(not is_late, "call register_for_checkpointing before run.begin, or a resume cannot restore that state")
+        is_overdue = any(gather_object([time.monotonic() >= self.save_at]))
+        is_asked_for = self.args.save_steps and self.step % self.args.save_steps == 0
+        if is_overdue or is_asked_for or self.step == self.args.num_updates:
+            self.save_checkpoint()
+        self.stop_if_asked()
+
+    def save_checkpoint(self) -> None:
+        """Write under another name and rename, so that a checkpoint is whole or absent."""
+        if self.saved_step == self.step:
+            return
+        began = time.monotonic()
+        if self.accelerator.is_main_process:
+            trained = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+            others = [owner.state_dict() for owner in self.registered]
+            state = (self.step, self.metrics.read_text(), self.settings, trained, self.optimizer.state_dict(), *others)
+            scratch = self.args.output_dir / "saving.pt"
+            with blame(f"saving {self.checkpoint} (is the disk full?)"):
+                torch.save(state, scratch)
+            scratch.replace(self.checkpoint)
+        self.accelerator.wait_for_everyone()
+        self.saved_step = self.step
+        pause = np.clip(50 * (time.monotonic() - began), 60, 15 * 60)  # in seconds, so that saving costs about 2%
+        self.save_at = time.monotonic() + pause
+
+    def save_model(self, processor: transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin) -> None:
+        """A plain model, with its tokenizer. Adapters are merged in only meanwhile: the reference shares their base."""
+        if self.accelerator.is_main_process:
+            model = self.policy
+            if self.args.lora_r:
+                self.policy.merge_adapter()
+                model = self.policy.get_base_model()
+            weights = {}
+            for name, weight in model.state_dict().items():
+                if "lora_" not in name:
+                    weights[name.replace(".base_layer", "")] = weight
+            with blame(f"saving the model in {self.args.output_dir} (is the disk full?)"):
+                model.save_pretrained(self.args.output_dir, state_dict=weights)
+                processor.save_pretrained(self.args.output_dir)
+            if self.args.lora_r:
+                self.policy.unmerge_adapter()
+        say(f"saved the model in {self.args.output_dir}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 import transformers
 from datasets import Dataset, List, load_dataset
 from datasets import Image as ImageFeature
-from helpers import ROOT
+from helpers import ROOT, run
 from PIL import Image, ImageColor
 from tiny import BOS, END, EOS, LETTERS, SPECIAL, make_tokenizer, save
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
@@ -137,6 +137,28 @@ def test_ctrl_c_keeps_the_work(case, tmp_path):
     case("llava", 0).assert_resumes_after_a_signal(tmp_path, "SIGINT", None)
 
 
+def test_a_run_of_the_released_script_resumes(case, tmp_path):
+    case("idefics3", 2).assert_a_released_run_resumes(tmp_path)
+
+
+def test_the_model_is_saved_before_the_evaluation(case, tmp_path):
+    case("llava", 0).assert_the_model_is_saved_before_the_evaluation(tmp_path)
+
+
+def test_a_resume_notices_another_picture(case, tmp_path):
+    data = write_splits(tmp_path / "data", train=[make_row([(20, 20)], [..., "ef"])])
+    flags = dict(dataset_name=data, dataset_eval_split=None, max_steps=1, save_steps=1, resume=True)
+    case("llava", 0).spy(tmp_path / "out", **flags)
+    Dataset.from_list([make_row([(20, 21)], [..., "ef"])]).to_parquet(data / "train.parquet")
+    case("llava", 0).assert_refuses(tmp_path / "out", "data_fingerprint", **flags)
+
+
+def test_a_typo_in_an_edit_gives_its_traceback(case, tmp_path):
+    script = case("llava", 0).edited(tmp_path, 'part["text"].strip()', 'part["txet"].strip()')
+    result = run(script, tmp_path / "out", case("llava", 0).flags, check=False)
+    assert "in texts_of" in result.stderr and "KeyError: 'txet'" in result.stderr
+
+
 def test_gradient_checkpointing_recomputes(case, tmp_path):
     case("llava", 0).assert_layers_are_recomputed(tmp_path)
 
@@ -194,6 +216,8 @@ def test_the_processor_is_saved_as_it_was_changed(case, tmp_path):
         (make_row([(9, 9)], [..., "e"], chosen="a<image>"), "remove ['<image>']"),
         (make_row([], ["e<|end|><|start|>a:b"]), "remove ['<|start|>', '<|end|>']"),
         (make_row([], ["e"], earlier=[message("observation", "f")]), "unknown role"),
+        (TRAIN[1] | {"prompt": [{"role": "user", "content": [{"type": "video", "text": None}]}]}, "unknown part"),
+        (make_row([], ["e" * 10_000_000]), "over 10,000,000 characters"),
         (TRAIN[1] | {"chosen": [message("assistant", "a"), message("user", "e")]}, "one message of the assistant"),
     ],
 )
