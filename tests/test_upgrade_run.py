@@ -1,21 +1,27 @@
 """What the older releases stored opens whole. Their scripts come from the repository's history."""
 
+import hashlib
 import json
 import os
 import shlex
 import shutil
-import subprocess
 
 import filelock
 import pytest
 import torch
-from helpers import ROOT, Result, assert_refused, follow_advice, run, run_command, tool
+from helpers import ROOT, SCRIPTS, Result, assert_refused, edited, follow_advice, run, run_command, tool
+from history import released
 from peft import AutoPeftModelForCausalLM
 from run_support import TWO_BY_TWO, checkpoints, contents, zero_a_page
 from tiny import CHATML, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-FIRST, SECOND = "e40aac0", "4ea4cd3"  # the first wrote checkpoints that hold neither a model nor settings
+from tools.past_runs.scripts import RELEASED
+
+FIRST = "e40aac0"  # its checkpoints hold neither a model nor settings
+SECOND = "4ea4cd3"
+THIRD = "2f3e065"  # it wrote today's format
+NEW_FLAG = ("    seed: int = 1", "    bonus: float = 0.0\n    seed: int = 1")
 FAIL_AT_THE_LAST_FILE = """
 import os, signal
 rename = os.rename
@@ -28,10 +34,8 @@ os.rename = fail
 
 
 def old_run(commit, script, folder, flags, engine=None):
-    source = subprocess.run(["git", "show", f"{commit}:{script}.py"], cwd=ROOT, capture_output=True)
-    if source.returncode:
-        (pytest.fail if os.getenv("REQUIRE_ENGINES") else pytest.skip)("needs the repository's history")
-    (path := folder.parent / f"{script}.py").write_bytes(source.stdout)
+    path = folder.parent / f"{script}.py"
+    path.write_text(released(commit, script))
     return run(path, folder, flags | dict(save_steps=1, save_total_limit=0), engine)
 
 
@@ -44,9 +48,9 @@ def stopped_copy(old, folder):
     return folder
 
 
-def upgrade_and_go_on(folder, engine=None):
+def upgrade_and_go_on(folder, engine=None, options=()):
     """Run the command that the tool prints."""
-    words = shlex.split(tool("upgrade_run", folder).stdout.splitlines()[-1])
+    words = shlex.split(tool("upgrade_run", folder, *options).stdout.splitlines()[-1])
     start = next(i for i, word in enumerate(words) if word.endswith(".py"))
     launcher = f"accelerate launch --num_processes 2 --use_deepspeed --zero_stage {engine[-1]}" if engine else "python"
     assert words[:start] == launcher.split()
@@ -82,6 +86,80 @@ def test_an_upgraded_run_ends_as_the_unbroken_one(commit, script, engine, change
     assert "checkpoint-3 is damaged" in new.stdout and new.args["algorithm"] == changes.get("loss_type", script)
     assert_same_weights(new, old)
     assert {"checkpoint-1", "checkpoint-2"} < set(checkpoints(folder))
+
+
+@pytest.mark.parametrize(
+    ("script", "engine", "changes"),
+    [
+        ("sft", None, dict(lora_r=4)),
+        ("reward_model", None, {}),
+        ("dpo", "zero3", dict(lora_r=4, eval_dataset_name=None)),
+        ("ppo", "zero2", {}),
+        ("online_dpo", None, {}),
+        ("rloo", None, dict(lora_r=4, loraplus_lr_ratio=4)),
+        ("grpo", None, dict(loss_type="dapo", stop_strings=["--", "c"])),
+    ],
+)
+def test_a_run_of_the_last_release_goes_on_as_it_is(script, engine, changes, world, tmp_path):
+    flags = world.flags(script, **changes) | (TWO_BY_TWO if engine else {})
+    if "stop_strings" in flags:  # a value that begins with a dash is joined to its flag
+        flags["stop_strings=--"] = flags.pop("stop_strings")[1:]
+    old = old_run(THIRD, script, tmp_path / "old", flags, engine)
+    folder = stopped_copy(old, tmp_path / "new")
+    before = contents(folder)
+    printed = tool("upgrade_run", folder).stdout
+    assert "needs no upgrade" in printed and f" {ROOT}/{script}.py " in printed
+    assert contents(folder) == before
+    assert_same_weights(upgrade_and_go_on(folder, engine), old)
+    assert tool("upgrade_run", old.folder).stdout.count("Its run is finished.") == 1
+
+
+@pytest.mark.parametrize("commit", [FIRST, SECOND, THIRD])
+def test_every_released_script_is_known_to_be_unedited(commit):
+    names = [name for name in SCRIPTS if name != "grpo" or commit == THIRD]
+    hashes = [hashlib.sha256(released(commit, name).encode()).hexdigest()[:12] for name in names]
+    assert sorted(RELEASED[commit]) == sorted(hashes)
+
+
+@pytest.mark.parametrize("commit", [SECOND, THIRD])
+def test_a_run_of_an_edited_copy_goes_on_with_that_copy(commit, world, tmp_path):
+    copy = tmp_path / "mine.py"
+    copy.write_text(released(commit, "sft").replace(*NEW_FLAG))
+    old = run(copy, tmp_path / "old", world.flags("sft", bonus=0.5, save_steps=1, save_total_limit=0))
+    folder = stopped_copy(old, tmp_path / "new")
+    assert f"\npython {copy} " in tool("upgrade_run", folder).stdout
+
+    copy.write_text("# the next idea")
+    printed = tool("upgrade_run", folder).stdout
+    assert f"\npython {folder}/mine.py " in printed and "--bonus 0.5" in printed
+    assert_same_weights(upgrade_and_go_on(folder), old)
+
+    ported = edited("sft", tmp_path / "today", NEW_FLAG)
+    new = upgrade_and_go_on(stopped_copy(old, tmp_path / "ported"), options=["--script", ported])
+    assert new.args["bonus"] == 0.5 and new.args["command"].startswith(str(ported))
+    assert_same_weights(new, old)
+
+    (stopped_copy(old, tmp_path / "lost") / "mine.py").unlink()
+    assert_refused(tool("upgrade_run", tmp_path / "lost", check=False), "mine.py", "--script")
+
+
+def test_a_flag_of_a_new_release_is_filled_in_and_that_of_an_edit_is_not(world, tmp_path):
+    flags = world.flags("sft", save_steps=1, save_total_limit=0, resume=True)
+    old = run("sft", tmp_path / "old", flags)
+    folder = stopped_copy(old, tmp_path / "new")
+    record = old.args | {"finished": False}
+    del record["warmup_steps"]  # as if it were newer than the run
+    (folder / "args.json").write_text(json.dumps(record))
+    assert_refused(run("sft", folder, flags, check=False), "warmup_steps (a flag that the run did not have)")
+
+    with_a_flag = edited("sft", tmp_path, NEW_FLAG)
+    assert "is upgraded" in tool("upgrade_run", folder, "--script", with_a_flag).stdout
+    assert json.loads((folder / "args.json").read_text()) == record | {"warmup_steps": 0}
+    assert json.loads((folder / "earlier/format-2/args.json").read_text()) == record
+    assert_refused(run(with_a_flag, folder, flags, check=False), "run: bonus (a flag that the run did not have): give")
+
+    (folder / "args.json").write_text(json.dumps(record))
+    assert_same_weights(upgrade_and_go_on(folder), old)
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +200,9 @@ def test_what_is_no_stopped_run_is_refused(old_sft, tmp_path):
     assert_refused(tool("upgrade_run", tmp_path / "typo", check=False), "no such folder")
     assert_refused(tool("upgrade_run", tmp_path, check=False), "neither a run")
     folder = stopped_copy(old_sft, tmp_path / "out")
-    with filelock.FileLock(folder / "lock.partial"):
-        assert_refused(tool("upgrade_run", folder / "checkpoint-1", check=False), "still going")
+    for lock in ("lock.partial", ".lock"):
+        with filelock.FileLock(folder / lock):
+            assert_refused(tool("upgrade_run", folder / "checkpoint-1", check=False), "still going")
 
 
 def test_a_lora_run_on_an_adapter_goes_on_after_a_move(old_sft, world, tmp_path):
@@ -134,7 +213,7 @@ def test_a_lora_run_on_an_adapter_goes_on_after_a_move(old_sft, world, tmp_path)
     shutil.rmtree(adapter)
     assert_same_weights(upgrade_and_go_on(folder), old)
 
-    assert "is the finished run" in tool("upgrade_run", old.folder).stdout
+    assert tool("upgrade_run", old.folder).stdout.endswith("is upgraded\nIts run is finished.\n")
     adapted, ids = AutoPeftModelForCausalLM.from_pretrained(old.folder / "adapter"), torch.tensor([[5, 6, 7]])
     expected = AutoModelForCausalLM.from_pretrained(old.folder)(ids).logits
     torch.testing.assert_close(adapted(ids).logits, expected, rtol=0, atol=1e-4)
@@ -147,6 +226,7 @@ def test_a_finished_run_on_an_adapter_is_extended(old_sft, world, tmp_path):
     longer = old_run(SECOND, "sft", tmp_path / "long", flags)
     printed = tool("upgrade_run", old_run(SECOND, "sft", tmp_path / "out", flags | dict(max_steps=2)).folder).stdout
     follow_advice(Result(None, 0, "", printed))
+    assert "To extend it, add a larger --max_steps" in printed
     words = [*shlex.split(printed.splitlines()[-1])[1:], "--max_steps", 4]
     torch.testing.assert_close(run_command(words, True, tmp_path / "out").weights, longer.weights, rtol=0, atol=1e-5)
 
