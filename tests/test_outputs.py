@@ -2,13 +2,16 @@
 
 import hashlib
 import re
+import shutil
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, run
+from helpers import ROOT, assert_refused, assert_same_run, run
+from test_hub import READ_THE_VARIABLES
 from test_layouts import KILL_AT_RENAME
 from tiny import CHATML, make_model, make_rows, make_tokenizer, save, write_rows
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from wandb_server import serving
 
 COUNT_CALLS = """
 import transformers
@@ -18,6 +21,10 @@ def counted(self, text, **options):
         open({path!r}, "a").write("x")
     return encode(self, text, **options)
 transformers.PreTrainedTokenizerBase.encode = counted
+"""
+NO_MODEL_MAY_LOAD = """
+import os, transformers
+transformers.PreTrainedModel.from_pretrained = classmethod(lambda *_, **__: os._exit(9))
 """
 QUESTION = [{"role": "user", "content": "say hello"}]
 ANSWERS = [[{"role": "assistant", "content": text}] for text in ("hello", "no")]
@@ -108,6 +115,57 @@ def test_a_resumed_run_keeps_its_wandb_id(world, tmp_path):
     assert [path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")] == [
         f"run-{result.args['run_id']}.wandb"
     ] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"rloo.py"}),
+        ({"WANDB_SAVE_CODE": "false"}, set()),
+        ({"WANDB_DISABLE_CODE": "true"}, set()),
+        ({"WANDB_SAVE_CODE": "true", "WANDB_DISABLE_CODE": "true"}, set()),
+        ({"WANDB_SAVE_CODE": "true"}, {"rloo.py", "functions/1/rewards.py"}),
+    ],
+)
+def test_the_code_that_goes_to_wandb(settings, expected, world, tmp_path):
+    flags = world.flags("rloo", report_to="wandb", total_episodes=16, eval_dataset_name=None, reward_model_path=None)
+    with serving(tmp_path) as server:
+        result = run("rloo", tmp_path / "out", flags, env=server.env | settings)
+    logged = server.runs[result.args["run_id"]]
+    assert logged.state == "finished" and logged.config["functions"] == result.args["functions"]
+    code = {name: content for name, content in logged.files.items() if name.endswith(".py")}
+    assert code == {name: (result.folder / name).read_bytes() for name in expected}
+    has_reward = any(b"def vowels" in content for content in logged.files.values())
+    assert has_reward == ("functions/1/rewards.py" in expected)
+
+
+def test_without_a_wandb_login_a_run_stops_before_any_model_loads(world, tmp_path):
+    flags = world.flags("ppo", report_to="wandb")
+    with serving(tmp_path) as server:
+        logged_out = NO_MODEL_MAY_LOAD + "del os.environ['WANDB_API_KEY']"
+        result = run("ppo", tmp_path / "out", flags, env=server.env, before=logged_out, check=False)
+        assert_refused(result, "--report_to wandb", "wandb login")
+        assert len(result.stderr.splitlines()) == 1 and not server.requests
+        assert run("ppo", tmp_path / "out", flags, env=server.env, before=NO_MODEL_MAY_LOAD, check=False).code == 9
+
+
+def test_the_commits_of_hub_models_are_recorded(world, tmp_path):
+    """Both are in the hub's cache, and the policy's tag is not at the commit of its main branch."""
+    for name, model, ref, commit in [
+        ("sft", world.policy, "main", "a" * 40),
+        ("sft", world.policy, "v1", "b" * 40),
+        ("rm", world.reward_model, "main", "c" * 40),
+    ]:
+        repository = tmp_path / f"hub/models--ada--{name}"
+        shutil.copytree(model, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / ref).write_text(commit)
+    flags = world.flags("rloo", model_name_or_path="ada/sft", model_revision="v1", reward_model_path="ada/rm")
+    flags |= dict(total_episodes=16, eval_dataset_name=None)
+    with serving(tmp_path) as server:  # which would refuse, and note, any request
+        env = server.env | dict(HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1", HF_ENDPOINT=server.url)
+        result = run("rloo", tmp_path / "out", flags, env=env, before=READ_THE_VARIABLES)
+    assert result.args["commits"] == {"model_name_or_path": "b" * 40, "reward_model_path": "c" * 40}
 
 
 def test_two_processes_tokenize_once(world, tmp_path):
