@@ -842,6 +842,7 @@ def take_tokenized(encoder: "Encoder", layout: Layout, record: dict, num_answers
     ):
         record.pop(name, None)
     given = record.pop("tokenized")
+    expect_plain(given, "`tokenized` is empty")
     if not isinstance(given, dict) or not {"prompt"} <= given.keys() <= {"prompt", "responses", "masks", "truncated"}:
         raise BadRow("`tokenized` must hold ids as `prompt` and `responses`, and may hold `masks`")
     row = Row(**{key: value for key, value in given.items() if value is not None})
@@ -862,11 +863,14 @@ def load_splits(args: Args, encoder: "Encoder", layout: Layout, tokenize: Callab
     """The training and the evaluation data."""
     train_data = load_data(args, encoder, layout, tokenize, args.dataset_name, args.dataset_train_split)
     show_row(encoder, *fetch(train_data, [0]))
-    if not args.eval_dataset_name and (not args.dataset_eval_split or Path(args.dataset_name).is_file()):
-        say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
-        return train_data, None
     name = args.eval_dataset_name or args.dataset_name
     split = args.dataset_eval_split or "validation"
+    if not args.eval_dataset_name and not split.startswith("train["):  # any source has slices
+        if not args.dataset_eval_split or Path(name).is_file():
+            say("no evaluation: that needs --eval_dataset_name, or --dataset_eval_split of a folder or a hub id")
+            return train_data, None
+        is_one_split = Path(name, "state.json").exists()  # as `save_to_disk` writes it
+        require(not is_one_split, f"{name} has no split `{split}`: give --eval_dataset_name, or a slice of train")
     return train_data, load_data(args, encoder, layout, tokenize, name, split, args.max_eval_samples)
 
 
@@ -944,7 +948,7 @@ def tokenize_record(tokenize: Callable, encoder: "Encoder", layout: Layout, reco
     """`tokenize` pops the columns that it reads, and returns a Row or raises one of the three exceptions above."""
     try:
         record = parse_record(record)
-        if "skipped_for" in record:
+        if record.get("skipped_for"):
             raise Skipped(record["skipped_for"])
         row = tokenize(encoder, layout, record)
         unread = {name for name, cell in record.items() if cell not in (None, "", []) and cell == cell}  # not NaN
@@ -968,8 +972,8 @@ def tokenize_record(tokenize: Callable, encoder: "Encoder", layout: Layout, reco
 
 
 def parse_record(record: dict) -> dict:
+    expect_plain(sum(len(str(cell)) for cell in record.values()) <= 10_000_000, "it has over 10,000,000 characters")
     if list(record) == ["json"]:
-        expect_plain(len(record["json"]) <= 10_000_000, "it is too long")
         try:
             record = copy.deepcopy(json.loads(record["json"]))  # as for a reward function, which limits its depth
         except (ValueError, RecursionError):
