@@ -1,4 +1,4 @@
-"""A layout with one meaning trains as meant. One with several stops the run, until a flag of the converter picks one."""
+"""A layout with one meaning trains as meant. One with several stops the run, until a flag picks one."""
 
 import contextlib
 import json

@@ -24,6 +24,15 @@ PLAIN = [
     {"skipped_for": "an empty answer"},
     *ROWS[2:],
 ]
+TWO_WORKERS = """
+import os, runpy, sys
+sys.argv.pop(0)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+import conversion.request
+conversion.request.ROWS_PER_WORKER = 1
+os.cpu_count = lambda: 2
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +71,7 @@ def test_the_first_request_writes_plain_rows_once_and_imports_no_heavy_library(t
 
 
 def test_listed_rows_get_ids_and_many_are_shared_among_processes(model, tmp_path):
-    few = "import sys, runpy; sys.path.insert(0, sys.argv[1].rpartition('/')[0]); import conversion.request as r\n"
-    few += "r.ROWS_PER_WORKER = 1; r.os.cpu_count = lambda: 2; sys.argv.pop(0); runpy.run_path(sys.argv[0], {}, '__main__')"
-    rows = written(ask(tmp_path, ROWS * 600, python=["-c", few], tokenizer=str(model), tokenize=[2, 3, 2399]))
+    rows = written(ask(tmp_path, ROWS * 600, python=["-c", TWO_WORKERS], tokenizer=str(model), tokenize=[2, 3, 2399]))
     prompt = "<|start|>user\nq<|end|>\n<|start|>assistant\n3<|end|>\n<|start|>user\nr<|end|>\n<|start|>assistant\n"
     ids = {"prompt": TOKENIZER.encode(prompt), "responses": [TOKENIZER.encode("4<|end|>")]}
     expected = PLAIN * 600

@@ -106,7 +106,7 @@ def read_saved(folder: Path, split: str) -> Iterable[object]:
     """A folder that `save_to_disk` wrote. If it holds one split alone, then it is taken whole, as a file is."""
     import datasets
 
-    saved = datasets.load_from_disk(folder)
+    saved = datasets.load_from_disk(folder).with_format(None)
     if isinstance(saved, datasets.Dataset):
         return saved
     if split not in saved:
