@@ -1106,7 +1106,7 @@ class Encoder:
 
     def check(self, chat: Chat, **options: object) -> None:
         """The template must write every message."""
-        marks = {i: f"{MARK}{i}." for i, message in enumerate(chat) if (message["content"] or "").strip()}
+        marks = {i: f"{MARK}{i}." for i, message in enumerate(chat) if message["content"].strip()}
         marked = [message.copy() for message in chat]
         for i, mark in marks.items():
             marked[i]["content"] += mark
@@ -1299,6 +1299,7 @@ def run_tool(reason: str, name: str, *words: str, stdin: str = "") -> str:
         command = [sys.executable, *tool_words(name), *words]
         outcomes.append(subprocess.run(command, input=stdin, capture_output=True, text=True))
     [outcome] = gather_object(outcomes)
+    require(outcome.returncode != 2, f"tools/{name}.py is older than this script: upgrade it")  # argparse's code
     error = re.split(r"(?m)^error: ", outcome.stderr)[-1].strip()
     require(outcome.returncode == 0, error or f"tools/{name}.py ended with code {outcome.returncode}")
     return outcome.stdout.strip()
@@ -1735,7 +1736,7 @@ class Run:
             if name and Path(name).is_dir():
                 settings[f"{flag}_fingerprint"] = fingerprint(name)
             elif name:
-                settings["commits"][flag] = hub_commit(name, args.model_revision if flag == models[0] else None)
+                settings["commits"][flag] = hub_commit(args, name)
         functions: dict[str, str] = {}
         digest = hashlib.sha256()
         for source, path in sources:
@@ -1775,6 +1776,7 @@ class Run:
         if is_longer and args.lr_scheduler_type == "constant" and (self.checkpoints() or not old.get("finished")):
             free |= {"max_steps", "num_train_epochs", "total_episodes", "num_updates"}
         flags = {flag.name for flag in fields(args) if flag.init}
+        advice = "give the old ones, or start a new run in another --output_dir"
         changes = []
         for name in settings:
             if name in free:
@@ -1783,7 +1785,8 @@ class Run:
                 changes.append(f"{name} ({old[name]} -> {self.record[name]})")
             elif name not in old and name in flags:
                 changes.append(f"{name} (a flag that the run did not have)")
-        advice = "give the old ones, or start a new run in another --output_dir"
+                upgrade = tool_command("upgrade_run", str(args.output_dir))
+                advice = f"start a new run in another --output_dir or, if a new release added the flag, run `{upgrade}`"
         if is_longer:
             advice += ". Only a run that began with --lr_scheduler_type constant and --save_steps can be extended"
         require(not changes, f"--resume: these settings would alter the run: {', '.join(changes)}: {advice}")
@@ -1871,7 +1874,8 @@ class Run:
             )
         run.define_metric("*", step_metric="step")
         self.wandb = run
-        if run.settings.disable_code or not parse_flag_from_env("WANDB_SAVE_CODE", default=True):
+        if run.settings.disable_code or run.settings.save_code is False:  # by a variable, or by the account
+            say("wandb's settings forbid code, so the script is not saved with the run")
             return
         names = list(self.code) if parse_flag_from_env("WANDB_SAVE_CODE") else [Path(__file__).name]
         for name in names:
@@ -2120,8 +2124,9 @@ def data_fingerprint(data: Dataset) -> str:
     return hashlib.sha256(np.array(data["checksum"][:]).tobytes()).hexdigest()[:16]
 
 
-def hub_commit(name: str, revision: str | None) -> str:
+def hub_commit(args: Args, name: str) -> str:
     """The hub's cache keeps a model's files in a folder that is named after their commit."""
+    revision = args.model_revision if name == args.model_name_or_path else None
     with blame(f"{name} (no such folder, so taken as a hub id)"):
         return Path(cached_file(name, "config.json", revision=revision)).parent.name
 

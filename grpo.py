@@ -1010,10 +1010,10 @@ class Environment:
         if reply["role"] != "tool" or "tool_calls" not in str(self.encoder.tokenizer.chat_template):
             return [{"role": "assistant", "content": f".{MARK}"}]
         turns: Chat = []
-        for content, arguments in [("", {}), (None, "{}")]:
+        for arguments in ({}, "{}"):
             function = {"name": reply.get("name", "tool") + MARK, "arguments": arguments}
             call = {"type": "function", "id": "123456789", "function": function}
-            turns.append({"role": "assistant", "content": content, "tool_calls": [call]})
+            turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
         return turns
 
     def keep_as_text(self, value: Json) -> Json:
@@ -1424,17 +1424,18 @@ class InPlaceLayer(DynamicLayer):
 @torch.no_grad()
 def check_decoder(args: Args, model: Model) -> None:
     """A step with the cache must give what a plain pass gives. In 16 bits it need only beat one without context."""
-    decoder = Decoder(args, model, [[1, 2, 3, 4], [4, 1, 3]], room=1)
+    prompts = [[1, 2, 3, 4], [4, 1, 3]]
+    decoder = Decoder(args, model, prompts, room=1)
     decoder.append(tensor([[2], [2]]), positions=tensor([[4], [3]]))
-    cached = decoder.logits[1].float().log_softmax(-1)
-    plain = model(tensor([[4, 1, 3, 2]])).logits[0, -1].float().log_softmax(-1)
-    limit = 0.02
-    if args.dtype != torch.float32:
-        without_context = model(tensor([[2]])).logits[0, -1].float().log_softmax(-1)
-        limit = max(0.1, 0.9 * (without_context - plain).abs().mean().item())
-    gap = (cached - plain).abs().mean().item()
-    problem = f"with its cache, {model.name_or_path} samples from log-probabilities that are off by {gap:.2f}"
-    require(gap < limit, f"{problem}: install the tested version, with pip install transformers==5.25.1")
+    without_context = model(tensor([[2]])).logits[0, -1].float().log_softmax(-1)
+    for prompt, cached in zip(prompts, decoder.logits.float().log_softmax(-1), strict=True):
+        plain = model(tensor([prompt + [2]])).logits[0, -1].float().log_softmax(-1)
+        limit = 0.02
+        if args.dtype != torch.float32:
+            limit = max(0.1, 0.9 * (without_context - plain).abs().mean().item())
+        gap = (cached - plain).abs().mean().item()
+        problem = f"with its cache, {model.name_or_path} samples from log-probabilities that are off by {gap:.2f}"
+        require(gap < limit, f"{problem}: install the tested version, with pip install transformers==5.25.1")
 
 
 def start_vllm(args: Args, encoder: "Encoder", model: Model, loss_temperature: float) -> "vllm.LLM":
@@ -1854,7 +1855,7 @@ class Encoder:
 
     def check(self, chat: Chat, **options: object) -> None:
         """The template must write every message."""
-        marks = {i: f"{MARK}{i}." for i, message in enumerate(chat) if (message["content"] or "").strip()}
+        marks = {i: f"{MARK}{i}." for i, message in enumerate(chat) if message["content"].strip()}
         marked = [message.copy() for message in chat]
         for i, mark in marks.items():
             marked[i]["content"] += mark
@@ -2054,6 +2055,7 @@ def run_tool(reason: str, name: str, *words: str, stdin: str = "") -> str:
         command = [sys.executable, *tool_words(name), *words]
         outcomes.append(subprocess.run(command, input=stdin, capture_output=True, text=True))
     [outcome] = gather_object(outcomes)
+    require(outcome.returncode != 2, f"tools/{name}.py is older than this script: upgrade it")  # argparse's code
     error = re.split(r"(?m)^error: ", outcome.stderr)[-1].strip()
     require(outcome.returncode == 0, error or f"tools/{name}.py ended with code {outcome.returncode}")
     return outcome.stdout.strip()
@@ -2490,7 +2492,7 @@ class Run:
             if name and Path(name).is_dir():
                 settings[f"{flag}_fingerprint"] = fingerprint(name)
             elif name:
-                settings["commits"][flag] = hub_commit(name, args.model_revision if flag == models[0] else None)
+                settings["commits"][flag] = hub_commit(args, name)
         functions: dict[str, str] = {}
         digest = hashlib.sha256()
         for source, path in sources:
@@ -2530,6 +2532,7 @@ class Run:
         if is_longer and args.lr_scheduler_type == "constant" and (self.checkpoints() or not old.get("finished")):
             free |= {"max_steps", "num_train_epochs", "total_episodes", "num_updates"}
         flags = {flag.name for flag in fields(args) if flag.init}
+        advice = "give the old ones, or start a new run in another --output_dir"
         changes = []
         for name in settings:
             if name in free:
@@ -2538,7 +2541,8 @@ class Run:
                 changes.append(f"{name} ({old[name]} -> {self.record[name]})")
             elif name not in old and name in flags:
                 changes.append(f"{name} (a flag that the run did not have)")
-        advice = "give the old ones, or start a new run in another --output_dir"
+                upgrade = tool_command("upgrade_run", str(args.output_dir))
+                advice = f"start a new run in another --output_dir or, if a new release added the flag, run `{upgrade}`"
         if is_longer:
             advice += ". Only a run that began with --lr_scheduler_type constant and --save_steps can be extended"
         require(not changes, f"--resume: these settings would alter the run: {', '.join(changes)}: {advice}")
@@ -2626,7 +2630,8 @@ class Run:
             )
         run.define_metric("*", step_metric="step")
         self.wandb = run
-        if run.settings.disable_code or not parse_flag_from_env("WANDB_SAVE_CODE", default=True):
+        if run.settings.disable_code or run.settings.save_code is False:  # by a variable, or by the account
+            say("wandb's settings forbid code, so the script is not saved with the run")
             return
         names = list(self.code) if parse_flag_from_env("WANDB_SAVE_CODE") else [Path(__file__).name]
         for name in names:
@@ -2875,8 +2880,9 @@ def data_fingerprint(data: Dataset) -> str:
     return hashlib.sha256(np.array(data["checksum"][:]).tobytes()).hexdigest()[:16]
 
 
-def hub_commit(name: str, revision: str | None) -> str:
+def hub_commit(args: Args, name: str) -> str:
     """The hub's cache keeps a model's files in a folder that is named after their commit."""
+    revision = args.model_revision if name == args.model_name_or_path else None
     with blame(f"{name} (no such folder, so taken as a hub id)"):
         return Path(cached_file(name, "config.json", revision=revision)).parent.name
 

@@ -102,8 +102,15 @@ begin() {
   SFT=${SFT_MODEL:-$RUN/sft} REWARD=${REWARD_MODEL:-$RUN/reward_model}
 }
 
+# unchanged NAME SCRIPT: whether $COMMAND and this very script made the stage. Only the script can tell whether the
+# file of a reward function has changed.
+unchanged() {
+  grep -qF "\"command\": \"${COMMAND[*]}\"" "$RUN/$1/args.json" && cmp -s "$2" "$RUN/$1/${2##*/}" &&
+    [[ ${COMMAND[*]} != *_fn* ]]
+}
+
 # stage NAME SCRIPT FLAGS...: train into $RUN/NAME, from its last checkpoint if it has one. A finished stage is skipped
-# only if this very command made it. Else its script's --resume judges, and stops on a setting that would alter the run.
+# only if it is unchanged. Else its script's --resume judges, and stops on a setting or an edit that would alter the run.
 stage() {
   local name=$1
   if [[ $name == sft && -n ${SFT_MODEL:-} || $name == reward_model && -n ${REWARD_MODEL:-} ]]; then
@@ -117,7 +124,7 @@ stage() {
     --eval_steps "$EVAL_STEPS" --save_steps "$SAVE_STEPS" --save_total_limit "${SAVE_LIMIT:-1}" --resume \
     ${REPORT_TO:+--report_to "$REPORT_TO"}
   compose "$@"
-  if finished "$name" && { ! wanted "$name" || grep -qF "\"command\": \"${COMMAND[*]}\"" "$RUN/$name/args.json"; }; then
+  if finished "$name" && { ! wanted "$name" || unchanged "$name" "$2"; }; then
     echo "# $RUN/$name is finished"
   elif wanted "$name"; then
     run "$name" accelerate launch "${LAUNCH[@]}" "${@:2}"

@@ -166,6 +166,12 @@ def assert_refused(result, *words):
     assert all(word in error for word in words), error
 
 
+def assert_failed(result, place, *words):
+    """A user's function raised: its traceback shows this place, and an error line follows."""
+    error = [line for line in result.stderr.splitlines() if line.startswith("error: ")][-1]
+    assert result.code == 1 and place in result.stderr and all(word in error for word in words), result.stderr
+
+
 def assert_same_run(ours, theirs, tolerance=2e-4):
     """Equal metrics (gradient norms among them), samples and final weights."""
     for line, expected in zip(ours.lines(), theirs.lines(), strict=True):

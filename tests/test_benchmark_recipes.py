@@ -160,6 +160,11 @@ def test_a_finished_stage_stops_on_other_flags_and_names_them(world, tmp_path, m
     assert_refused(ppo(""), "kl_coef (0.2 -> 0.1)")
     assert "is finished" in ppo("--kl_coef 0.2 --save_steps 7").stdout
 
+    folder = tmp_path / "seed-44413/ppo"  # as if the script had been edited since
+    (folder / "ppo.py").write_text("")
+    write_rows(folder / "args.json", [json.loads((folder / "args.json").read_text()) | {"script_sha256": "other"}])
+    assert_refused(ppo("--kl_coef 0.2"), "before ppo.py changed")
+
 
 def test_other_data_flags_need_another_folder(tmp_path):
     (tmp_path / "experiment").write_text("hh 1b MODEL=m DATA= ROWS= SFT_MODEL= REWARD_MODEL= EPISODES=512\n")

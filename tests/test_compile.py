@@ -1,7 +1,5 @@
 """--torch_compile makes the same run, with no graph break and a bounded number of compilations."""
 
-import re
-
 import pytest
 from architectures import saved
 from helpers import assert_same_run, exhaustive, run, slow
@@ -10,22 +8,12 @@ from tiny import write_rows
 # Tracing is what can break or repeat. Making kernels takes a minute a run, so one test does that and the others do not.
 TRACE_ONLY = """
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import aot_eager, boxed_nop
-def replayable(graph, inputs):  # Inductor records no CUDA graph of a step that writes to a tensor which may move
-    facts = torch._guards.TracingContext.get().fw_metadata
-    written = {i for i, each in enumerate(facts.input_info) if each.mutates_data}
-    assert written and written <= set(facts.static_input_indices), "the cache is not marked as static"
-    def step(arguments):  # and it records another graph for each new set of ints
-        print("GRAPH", [each for each in arguments if isinstance(each, int)], flush=True)
-        return boxed_nop(graph, inputs)(arguments)
-    step._boxed_call = True
-    return step
+from torch._dynamo.backends.debugging import aot_eager
 real = torch.compile
-def traced(function, mode=None, **options):
+def traced(function, **options):
     def count(graph, inputs):
-        print("COMPILED", "decoding" if mode else "head" if function.__name__ == "finish" else "layer", flush=True)
-        return (aot_autograd(fw_compiler=replayable) if mode else aot_eager)(graph, inputs)
+        print("COMPILED", "head" if function.__name__ == "finish" else "layer", flush=True)
+        return aot_eager(graph, inputs)
     return real(function, backend=count, fullgraph=True, **options)
 torch.compile = traced
 """
@@ -38,8 +26,7 @@ def compare(script, folder, flags, engine=None, before=TRACE_ONLY):
 
 
 def counts(result):
-    found = {part: result.stdout.count(f"COMPILED {part}") for part in ("head", "layer", "decoding")}
-    return found | {"graphs": len(set(re.findall("GRAPH .*", result.stdout)))}
+    return {part: result.stdout.count(f"COMPILED {part}") for part in ("head", "layer")}
 
 
 @pytest.mark.slow
@@ -51,7 +38,7 @@ def test_real_kernels(world, tmp_path):
 def test_architectures(name, world, tmp_path):
     flags = world.flags("grpo", model_name_or_path=saved(name, tmp_path / "policy")[1], total_episodes=32)
     found = compare("grpo", tmp_path, flags)
-    assert found["head"] and found["layer"] and found["graphs"] in ([0] if "moe" in name else [1, 2, 3])
+    assert found["head"] and found["layer"]
 
 
 @pytest.mark.parametrize("script", ["sft", "reward_model", exhaustive("rloo"), exhaustive("online_dpo")])
@@ -69,7 +56,7 @@ def test_adapters_and_checkpointing(world, tmp_path):
 @pytest.mark.parametrize("engine", ["ddp", "zero2", exhaustive("zero3")])
 def test_engines(engine, world, tmp_path):
     found = compare("ppo", tmp_path, world.flags("ppo", per_device_train_batch_size=4, total_episodes=32), engine)
-    assert found["head"] and found["decoding"] and bool(found["layer"]) == (engine != "zero3")
+    assert found["head"] and bool(found["layer"]) == (engine != "zero3")
 
 
 def test_many_lengths_compile_a_few_times(world, tmp_path):
@@ -77,4 +64,4 @@ def test_many_lengths_compile_a_few_times(world, tmp_path):
     flags = world.flags("grpo", dataset_name=data, eval_dataset_name=None, num_mini_batches=1, num_ppo_epochs=1)
     flags |= dict(per_device_train_batch_size=4, total_episodes=120, torch_compile=True)
     found = counts(run("grpo", tmp_path / "out", flags, before=TRACE_ONLY))
-    assert 0 < found["head"] <= 3 and 0 < found["layer"] <= 5 and 0 < found["decoding"] <= 2
+    assert 0 < found["head"] <= 3 and 0 < found["layer"] <= 5

@@ -27,7 +27,7 @@ def test_a_masked_token_has_no_gradient_kl_or_metric(script, loss_type, world, t
 @pytest.mark.parametrize("script", OFFLINE)
 def test_a_row_of_weight_0_is_as_good_as_absent(script, world, tmp_path):
     """The edit also has each row carry a column of its own, which DPO must not take for a reference's."""
-    line = "    text, note = json.dumps(vars(row)"
+    line = "    text = json.dumps(vars(row)"
     source = edited(script, tmp_path, (line, f"    row.weight, row.columns['mine'] = float(i < 4), 1\n{line}"))
     eight, four = (write_rows(tmp_path / f"{count}.jsonl", world.rows[:count]) for count in (8, 4))
     result = run(source, tmp_path / "out", flags_for(script, world, dataset_name=eight))

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import assert_refused, assert_same_run, run
+from helpers import assert_failed, assert_refused, assert_same_run, run
 from parrot import parrot
 from stand_ins import stand_in
 from tiny import LETTERS, make_model, make_tokenizer, save, write_rows
@@ -215,7 +215,7 @@ def test_an_exception_names_the_row_and_the_run_keeps_its_work(env_fn, engine, g
     late = whole.lines("completions/step-2.jsonl")[0]
     options = dict(flags=flags | dict(gradient_accumulation_steps=1 if engine else 2), engine=engine, check=False)
     stopped = games.play(world.policy, ROWS, env_fn, env={"BREAK_AT": late["prompt"]}, **options)
-    assert_refused(stopped, "--env_fn", f"row {late['row']} ", "the tool is down", "functions.py", "checkpoint-1")
+    assert_failed(stopped, "functions.py", "--env_fn", f"row {late['row']} ", "the tool is down", "checkpoint-1")
     resumed = games.play(world.policy, ROWS, env_fn, stopped.folder, flags | dict(resume=True))
     assert "resuming from" in resumed.stdout
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=1e-5)
@@ -315,11 +315,12 @@ def test_the_limits_end_an_episode_and_one_that_has_ended_is_not_run_again(games
         ("Hello", 1, True),
         ("Hello<|im_end|>Hello", 2, True),  # to the last token
         ("Hello.Hello.Hello.Hello", 4, True),
-        ("Hello.Hello.Hello.Hello", 4, False),  # still answered after the last turn
+        ("Hello.Hello.Hello.Hello.", 4, False),  # still answered after the last turn
         ("Hello...........Hello", 2, False),  # no room for the stop token
-        ("Hello", 1, False),  # no room after the reply
+        ("Hello............", 1, False),  # no room after the reply
     ]
-    assert [line.split()[1] for line in result.stdout.splitlines() if "decoding" in line] == ["12", "6", "4", "4"]
+    decoded = [line.split()[1] for line in result.stdout.splitlines() if "decoding" in line]
+    assert decoded == ["2", "12", "6", "4", "4"]  # the first is start-up's check
 
 
 def test_async_calls_run_side_by_side_and_the_samples_show_the_exchange(games, hello, tmp_path):

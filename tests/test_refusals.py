@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import SCRIPTS, assert_refused, edited, run
+from helpers import SCRIPTS, assert_failed, assert_refused, edited, run
 from safetensors.torch import load_file, save_file
 from tiny import make_model, make_tokenizer, save, write_rows
 from transformers import T5Config
@@ -45,8 +45,9 @@ def test_bad_settings(script, changes, words, world, tmp_path):
 def test_fsdp_and_missing_packages(world, tmp_path):
     flags = world.flags("sft", lora_r=4)
     assert_refused(run("sft", tmp_path, flags, env={"ACCELERATE_USE_FSDP": "true"}, check=False), "FSDP")
-    missing = run("sft", tmp_path, flags, before="import sys; sys.modules['peft'] = None", check=False)
-    assert_refused(missing, "pip install peft")
+    flags = world.flags("ppo", use_vllm=True)
+    missing = run("ppo", tmp_path, flags, before="import sys; sys.modules['vllm'] = None", check=False)
+    assert_refused(missing, "pip install vllm")
 
 
 def test_unfit_models(world, tmp_path):
@@ -103,19 +104,24 @@ def test_a_non_finite_reward_stops_all_ranks_and_keeps_the_checkpoint(engine, wo
 
 
 @pytest.mark.parametrize(
-    ("source", "words"),
+    ("source", "place", "words"),
     [
-        ("def f(**_): return [1.0]", ["for each of 5 completions"]),
-        ("import beside\ndef f(**_):\n    return beside.TABLE['x']", ["KeyError('x')", "reward.py:3"]),
-        ("def f(prompts, completions): ...", ["unexpected keyword"]),
-        ("def g(**_): ...", ["function called f"]),
+        ("def f(**_): return [1.0]", None, ["for each of 5 completions"]),
+        ("import beside\ndef f(**_):\n    return beside.TABLE['x']", 'reward.py", line 3', ["KeyError('x')"]),
+        ("import sys\nsys.exit(0)", 'reward.py", line 2', ["SystemExit(0)"]),
+        ("import sys\ndef f(**_):\n    sys.exit(0)", 'reward.py", line 3', ["SystemExit(0)"]),
+        ("def f(prompts, completions): ...", "TypeError", ["unexpected keyword"]),
+        ("def g(**_): ...", None, ["function called f"]),
     ],
 )
-def test_a_faulty_reward_function(source, words, world, tmp_path):
+def test_a_faulty_reward_function(source, place, words, world, tmp_path):
     (tmp_path / "reward.py").write_text(source)
     (tmp_path / "beside.py").write_text("TABLE = {}")
     result = run("ppo", tmp_path / "out", world.flags("ppo", reward_fn=f"{tmp_path}/reward.py:f"), check=False)
-    assert_refused(result, "--reward_fn", *words)
+    if place:
+        assert_failed(result, place, "--reward_fn", *words)
+    else:
+        assert_refused(result, "--reward_fn", *words)
 
 
 @pytest.mark.parametrize(("script", "engine"), [*((s, None) for s in SCRIPTS), ("sft", "ddp"), ("sft", "zero2")])
@@ -151,7 +157,9 @@ def test_a_used_folder_changed_settings_and_an_edited_script(world, tmp_path):
     flags |= dict(resume=True)
     changed = flags | dict(learning_rate=0.5, gradient_accumulation_steps=2)
     assert_refused(run("sft", folder, changed, check=False), "learning_rate (0.001 -> 0.5)", "batch_size (8 -> 16)")
-    finished = run(edited("sft", tmp_path, ("import copy\n", "import copy  # edited\n")), folder, flags)
+    script = edited("sft", tmp_path, ("import copy\n", "import copy  # edited\n"))
+    assert_refused(run(script, folder, flags, check=False), "before sft.py changed")
+    finished = run("sft", folder, flags)
     assert "is finished" in finished.stdout
     assert contents() == before
 

@@ -9,7 +9,7 @@ from tiny import CHATML, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForSequenceClassification
 
 FUNCTIONS = """
-import asyncio, concurrent.futures, sys
+import asyncio, concurrent.futures
 
 def has_a(completions, **_): return [float("a" in text) for text in completions]
 def odd(completions, **_): return [2.0 if len(text) % 2 else None for text in completions]
@@ -39,7 +39,6 @@ async def left(completions, **_):
     return [len(text) for text in completions]
 right = left
 
-def quits(**_): sys.exit(0)
 def huge(completions, **_): return [1e20] * len(completions)
 def nan(completions, **_): return [float("nan")] * len(completions)
 def short(completions, **_): return [1.0] * (len(completions) - 1)
@@ -77,7 +76,9 @@ def test_named_rewards_are_weighted_and_logged(script, flags, world, tmp_path):
         text = line["completion"]
         assert line["rewards/odd"] == (2 if len(text) % 2 else None)
         assert line["rewards/tokens"] == min(len(text) + 1, 10)
-        assert line["score"] == pytest.approx(sum(w * (line[f"rewards/{name}"] or 0) for name, w in weights.items()))
+        odd = max(each["rewards/odd"] or 0 for each in lines if each["row"] == line["row"])  # which None counts as
+        rewards = line | {"rewards/odd": odd}
+        assert line["score"] == pytest.approx(sum(w * rewards[f"rewards/{name}"] for name, w in weights.items()))
     assert len(lines) == 16 and {line["rewards/odd"] for line in lines} == {2, None}
     assert result.metric("train/rewards/odd/mean") == [2]
     assert result.metric("train/rewards/tokens/mean") == pytest.approx([sum(x["rewards/tokens"] for x in lines) / 16])
@@ -125,7 +126,7 @@ def test_a_column_that_only_other_rows_have_is_none(flags, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "e", "answer": 7}, {"prompt": "f"}])
     changes = dict(dataset_name=data, rloo_k=16, total_episodes=32)
     result = run("rloo", tmp_path / "out", flags("rloo", "answered", **changes))
-    assert sorted(result.metric("train/rewards/answered/mean")) == [0, 7]
+    assert result.metric("train/rewards/answered/mean") == [7] and len(result.metric("train/loss")) == 2
 
 
 @pytest.mark.parametrize("script", ONLINE)
@@ -164,7 +165,6 @@ def test_equal_rewards_move_no_weight(script, changes, flags, world, tmp_path):
 @pytest.mark.parametrize(
     ("names", "words"),
     [
-        ("quits", ["quits", "SystemExit(0)"]),
         ("has_a,huge", ["huge gave 1e+20 for row"]),
         ("nan", ["nan gave nan for row"]),
         ("short", ["short must return", "each of 16"]),

@@ -5,18 +5,18 @@ import itertools
 
 import pytest
 import torch
-from helpers import ROOT, Result, assert_refused, assert_same_run, edited, run
+from helpers import ROOT, Result, assert_failed, assert_refused, assert_same_run, edited, run
 from run_support import TWO_BY_TWO, checkpoints, contents, signal_in_update
 from safetensors.torch import load_file
 
 MATRIX = list(itertools.product(["ppo", "dpo"], [None, "ddp", "zero2", "zero3"]))
 OTHERS = [("sft", None), ("reward_model", None), ("online_dpo", None), ("rloo", None), ("grpo", None)]
-TEN_MINUTES_AN_UPDATE = """
+FORTY_SECONDS_AN_UPDATE = """
 import time
 from torch.optim.optimizer import register_optimizer_step_post_hook
-clock, steps = time.monotonic, []
-register_optimizer_step_post_hook(lambda *_: steps.append(600))
-time.monotonic = lambda: clock() + sum(steps)
+steps = []
+register_optimizer_step_post_hook(lambda *_: steps.append(40.0))
+time.monotonic = lambda: sum(steps)
 """
 FAILS_ONCE = """
 import os, pathlib
@@ -70,13 +70,13 @@ def test_an_exception_in_a_reward_function_saves_the_last_update(engine, unbroke
     (tmp_path / "judge.py").write_text(FAILS_ONCE.format(metrics=f"{folder}/metrics.jsonl"))
     flags = world.flags("rloo", reward_fn=f"{tmp_path}/judge.py:vowels") | (TWO_BY_TWO if engine else {})
     stopped = run("rloo", folder, flags, engine, env={"FAILING_RANK": "1"}, check=False)
-    assert_refused(stopped, "the judge is down", "judge.py:6", "checkpoint-2")
+    assert_failed(stopped, 'judge.py", line 6', "the judge is down", "checkpoint-2")
     assert_goes_on("rloo", folder, flags, 2, unbroken("rloo"), engine)
 
 
 def test_kill_9_loses_only_what_came_after_the_timed_checkpoint(unbroken, world, tmp_path):
-    """Fifteen minutes have passed after update 2, and have not passed again after update 3."""
-    before = TEN_MINUTES_AN_UPDATE + signal_in_update(tmp_path, 4, "SIGKILL")
+    """A minute has passed after update 2, and has not passed again after update 3."""
+    before = FORTY_SECONDS_AN_UPDATE + signal_in_update(tmp_path, 4, "SIGKILL")
     killed = run("sft", tmp_path, world.flags("sft"), before=before, check=False)
     assert killed.code == -9 and killed.lines()[-1]["step"] == 3
     log = (tmp_path / "metrics.jsonl").read_bytes()

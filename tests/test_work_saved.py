@@ -60,7 +60,7 @@ def test_decoding_runs_a_prompt_once_and_attends_to_the_cache_itself(world, tmp_
     seen = watched("grpo", tmp_path / "out", online_flags(world, tmp_path, 100, 30, k=4))
     assert seen("ids", False)[-30:] == [[1, 100]] + [[4, 1]] * 29
     assert seen("logits", False)[-30:] == [[1]] + [[4]] * 29
-    assert len({keys for queries, _, keys in seen("attention", False) if queries == 1}) == 2  # one for each layer
+    assert len({keys for _, _, keys in seen("attention", False)[-2 * 29 :]}) == 2  # one for each layer
 
 
 def test_reads_of_the_device_do_not_grow_with_the_micro_batches(world, tmp_path):

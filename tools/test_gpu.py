@@ -29,7 +29,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 ROOT = Path(__file__).resolve().parent.parent
-OFFLINE, ONLINE = ["sft", "reward_model", "dpo"], ["online_dpo", "rloo", "ppo", "grpo"]
+OFFLINE = ["sft", "reward_model", "dpo"]
+ONLINE = ["online_dpo", "rloo", "ppo", "grpo"]
 GPUS = torch.cuda.device_count()
 ZERO_PROCESSES = min(GPUS, 2)
 LEAST_COSINE = 0.8
@@ -60,8 +61,12 @@ def write_inputs(folder: Path) -> None:
 def flags_for(folder: Path, script: str, out: Path, processes: int) -> list[str]:
     flags = f"--per_device_train_batch_size 4 --gradient_accumulation_steps {2 // processes}"
     flags += " --learning_rate 2e-4 --adam_epsilon 1e-3"
-    flags += " --max_steps 12" if script in OFFLINE else " --total_episodes 96 --response_length 8 --temperature 1"
-    flags += " --num_ppo_epochs 1" if script == "ppo" else ""
+    if script in OFFLINE:
+        flags += " --max_steps 12"
+    else:
+        flags += " --total_episodes 96 --response_length 8 --temperature 1"
+    if script == "ppo":
+        flags += " --num_ppo_epochs 1"
     paths = {"model_name_or_path": start_of(folder, script), "dataset_name": folder / "data", "output_dir": out}
     if script == "grpo":
         paths["reward_fn"] = folder / "reward.py:f"
@@ -78,7 +83,8 @@ def run_here(script: str, words: list[str], precision: str) -> None:
     """In this process, which spares the imports. fp16's usual loss scale would skip steps that the fp32 run takes."""
     AcceleratorState._reset_state(reset_partial_state=True)  # accelerate keeps one precision a process
     GradientState._reset_state()
-    module, scaler = importlib.import_module(script), partial(torch.amp.GradScaler, init_scale=64.0)
+    module = importlib.import_module(script)
+    scaler = partial(torch.amp.GradScaler, init_scale=64.0)
     with patch.dict(os.environ, ACCELERATE_MIXED_PRECISION=precision), patch("torch.amp.GradScaler", scaler):
         with contextlib.redirect_stdout(io.StringIO()):
             module.main(tyro.cli(module.Args, args=words, use_underscores=True))
@@ -86,7 +92,8 @@ def run_here(script: str, words: list[str], precision: str) -> None:
 
 def launch(script: str, words: list[str], precision: str, zero_stage: int | None) -> None:
     command = [sys.executable, "-m", "accelerate.commands.launch", f"--mixed_precision={precision}"]
-    command += [f"--config_file={ROOT}/benchmark/configs/zero{zero_stage}.yaml"] if zero_stage else []
+    if zero_stage:
+        command.append(f"--config_file={ROOT}/benchmark/configs/zero{zero_stage}.yaml")
     command += [f"--num_processes={ZERO_PROCESSES if zero_stage else 1}", str(ROOT / f"{script}.py"), *words]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -101,7 +108,8 @@ def train(folder: Path, script: str, flags: str, precision: str, zero_stage: int
         launch(script, words, precision, zero_stage)
     else:
         run_here(script, words, precision)
-    before, after = (load_file(each / "model.safetensors") for each in (start_of(folder, script), out))
+    before = load_file(start_of(folder, script) / "model.safetensors")
+    after = load_file(out / "model.safetensors")
     if zero_stage:  # DeepSpeed starts from rounded weights
         before = {key: weight.bfloat16() for key, weight in before.items()}
     return torch.cat([(after[key] - before[key]).flatten() for key in before if ".layers." in key])
@@ -112,10 +120,12 @@ def cases() -> Iterator[tuple[str, str, str, int | None]]:
     for script, flags in itertools.product(OFFLINE + ONLINE, ["", "--lora_r 4"]):
         for precision in ["bf16", "fp16"] if GPUS else ["bf16"]:
             yield script, flags, precision, None
-    for script in ("dpo", "ppo") if GPUS else ():
-        yield script, "--torch_compile", "bf16", None
-        if find_spec("deepspeed"):
-            yield from ((script, "", "bf16", stage) for stage in (2, 3))
+    for script in ("dpo", "ppo"):
+        if GPUS:
+            yield script, "--torch_compile", "bf16", None
+        if GPUS and find_spec("deepspeed"):
+            yield script, "", "bf16", 2
+            yield script, "", "bf16", 3
     if find_spec("vllm"):
         yield "grpo", "--use_vllm --vllm_gpu_memory_utilization 0.1", "bf16", None
 
@@ -131,13 +141,17 @@ def main() -> None:
         write_inputs(Path(scratch))
         change = functools.cache(partial(train, Path(scratch)))
         for script, flags, precision, stage in cases():
-            line = f"{script}.py {flags}" + (f"ZeRO-{stage} on {ZERO_PROCESSES}" if stage else "")
+            line = f"{script}.py {flags}"
+            if stage:
+                line += f"ZeRO-{stage} on {ZERO_PROCESSES}"
             try:
                 exact = change(script, flags.removeprefix("--torch_compile"), "no")
                 cosine = torch.cosine_similarity(exact, change(script, flags, precision, stage), dim=0).item()
-                passed, outcome = cosine >= LEAST_COSINE, f"{cosine:.3f}"
+                passed = cosine >= LEAST_COSINE
+                outcome = f"{cosine:.3f}"
             except (Exception, SystemExit) as error:
-                passed, outcome = False, f"{type(error).__name__}: {error}"
+                passed = False
+                outcome = f"{type(error).__name__}: {error}"
             print(f"{line:30} {precision}  {outcome}  {'ok' if passed else 'FAILED'}", flush=True)
             failed |= not passed
     sys.exit(int(failed))

@@ -64,6 +64,16 @@ def once(folder: Path, name: str, work: Callable[[], None]) -> None:
     print(f"== {title} took {seconds} s")
 
 
+def refuse_edited(stage: stages.Stage) -> None:
+    """A finished stage's model must not stand as the result of a script that has changed since."""
+    script = Path(f"{stage.script}.py")
+    if not (stage.folder / "demo_training.json").exists():
+        return
+    if (stage.folder / script).read_bytes() != script.read_bytes():
+        advice = "delete it and the stages that build on it, or name another --out"
+        raise SystemExit(f"error: {stage.folder} was made before {script} changed: {advice}")
+
+
 def train(stage: stages.Stage) -> None:
     command = stage.command()
     if stage.folder.exists():
@@ -122,6 +132,7 @@ def main(args: Args) -> None:
     once(args.out / "data", "sampling", partial(data.write_data, args.out / "data", stages.BASE_MODEL, seen, args.seed))
     plan = stages.plan(args.out, args.imdb is not None, args.scale, args.seed)
     for stage in plan:
+        refuse_edited(stage)
         once(stage.folder, "training", partial(train, stage))
     policies = [stage.folder for stage in plan if stage.script not in ("sft", "reward_model")]
     judge(args, policies, unseen)
