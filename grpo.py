@@ -913,13 +913,14 @@ class Environment:
     def close_games(self, but: list[Episode]) -> None:
         """Each game is closed once, even if another's `close` fails. Those that are `async` close side by side."""
         ended = self.games.keys() - {episode.index for episode in but}
-        with user_code(f"--env_fn, in {self.name}.close"), ExitStack() as stack:
+        with user_code(f"--env_fn, in {self.name}.close"), ExitStack() as waits, ExitStack() as calls:
             for index in ended:
-                close = getattr(self.games.pop(index), "close", None)
-                if inspect.iscoroutinefunction(close):
-                    stack.callback(EVENT_LOOP.run_until_complete, EVENT_LOOP.create_task(close()))
-                elif close:
-                    stack.callback(close)
+                calls.callback(self.start_closing, self.games.pop(index), waits)
+
+    def start_closing(self, game: Game, waits: ExitStack) -> None:
+        result = game.close() if hasattr(game, "close") else None
+        if inspect.iscoroutine(result):
+            waits.callback(EVENT_LOOP.run_until_complete, EVENT_LOOP.create_task(result))
 
     def step(self, episodes: list[Episode]) -> list[tuple[object, bool]]:
         """Each episode's reply, and whether it is done. A game's reward is added to the episode's."""
