@@ -1,67 +1,35 @@
-"""Environments for `grpo.py --env_fn examples/environments.py:NAME`. See docs/multi-turn.md.
+"""Environments without state, for `grpo.py --env_fn examples/environments.py:NAME`. See docs/multi-turn.md.
 
 Each is called after a turn of the policy, with one episode's prompt, its completion so far and the row's other columns.
-It returns what the policy sees next, or None to end the episode.
+It returns what the policy sees next, or None to end the episode. This writes the rows of one:
+
+    python -m examples.environments calculator --out data/calculator
 """
 
-import ast
-import decimal
-import json
+import itertools
+import random
 import re
-from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from examples import arithmetic
+from examples.splits import write_splits
+from examples.toolbox import Toolbox
 
 # ---- A calculator, for chats -----------------------------------------------------------------------------------------
 
-PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
-FUNCTION = {"name": "calculator", "description": "Arithmetic with + - * / ** and brackets.", "parameters": PARAMETERS}
-TOOLS = [{"type": "function", "function": FUNCTION}]  # for the dataset's `tools` column
-
-LONGEST = 200  # characters in an expression
-UNDEFINED = "error: undefined or too large"
-EXACT = decimal.Context(prec=40, Emin=-99, Emax=99)  # so 9**9**9 overflows at once
-UNARY: dict[type, Callable[[decimal.Decimal], decimal.Decimal]] = {ast.UAdd: EXACT.plus, ast.USub: EXACT.minus}
-BINARY: dict[type, Callable[[decimal.Decimal, decimal.Decimal], decimal.Decimal]] = {
-    ast.Add: EXACT.add,
-    ast.Sub: EXACT.subtract,
-    ast.Mult: EXACT.multiply,
-    ast.Div: EXACT.divide,
-    ast.Pow: EXACT.power,
-}
+calculator = Toolbox([arithmetic.calculator])
+TOOLS = calculator.schemas  # for the dataset's `tools` column
 
 
-def calculator(completion: list[dict], **columns: object) -> list[dict] | None:
-    """Answers each <tool_call> of the last turn, in the format of Qwen2.5 and Qwen3. A turn with none is the last."""
-    _, _, said = completion[-1]["content"].rpartition("</think>")
-    calls = re.findall(r"(?s)<tool_call>(.*?)</tool_call>", said)
-    if not calls:
-        return None
-    return [{"role": "tool", "name": "calculator", "content": answer_call(call)} for call in calls]
-
-
-def answer_call(call: str) -> str:
-    """A bad call is the policy's mistake, so it gets a message and the run goes on."""
-    try:
-        match json.loads(call):
-            case {"name": "calculator", "arguments": {"expression": str(expression)}} if len(expression) <= LONGEST:
-                value = evaluate(ast.parse(expression.strip(), mode="eval").body)
-                return f"{EXACT.normalize(value):f}" if value.is_finite() else UNDEFINED
-        return f"error: call calculator with an expression of at most {LONGEST} characters"
-    except ArithmeticError:
-        return UNDEFINED
-    except (SyntaxError, ValueError, RecursionError):
-        return "error: write JSON, and in the expression only numbers, + - * / ** and brackets"
-
-
-def evaluate(node: ast.expr) -> decimal.Decimal:
-    """Walks the syntax tree: a model's text must never reach `eval`."""
-    match node:
-        case ast.Constant(value) if type(value) in (int, float):
-            return EXACT.create_decimal(str(value))
-        case ast.UnaryOp(operator, operand) if type(operator) in UNARY:
-            return UNARY[type(operator)](evaluate(operand))
-        case ast.BinOp(left, operator, right) if type(operator) in BINARY:
-            return BINARY[type(operator)](evaluate(left), evaluate(right))
-    raise ValueError("not arithmetic")
+def calculator_rows() -> list[dict]:
+    rows = []
+    for a, b in itertools.combinations(range(12, 100), 2):
+        prompt = [{"role": "user", "content": f"What is {a} times {b}?"}]
+        rows.append({"prompt": prompt, "answer": a * b, "tools": TOOLS})
+    return rows
 
 
 # ---- A guessing game, in plain text ----------------------------------------------------------------------------------
@@ -90,3 +58,28 @@ def last_guess(completion: str) -> float | None:
     _, _, last_turn = completion.rpartition(ASK)
     numbers = re.findall(r"-?\d+(?:\.\d+)?", last_turn)
     return float(numbers[-1]) if numbers else None
+
+
+def guessing_game_rows() -> list[dict]:
+    """Fifteen numbers take four guesses, which is the default of --max_turns."""
+    rows = []
+    for low in range(1, 86):
+        prompt = f"I think of a number from {low} to {low + 14}.\n{ASK}"
+        rows += [{"prompt": prompt, "secret": secret} for secret in range(low, low + 15)]
+    return rows
+
+
+# ---- Writing the rows ------------------------------------------------------------------------------------------------
+
+NUM_HELD_OUT = 200
+
+
+def main(name: Literal["calculator", "guessing_game"], /, out: Path, seed: int = 0) -> None:
+    """Write train.jsonl and validation.jsonl, which share no row."""
+    rows = calculator_rows() if name == "calculator" else guessing_game_rows()
+    random.Random(seed).shuffle(rows)
+    write_splits(out, train=rows[NUM_HELD_OUT:], validation=rows[:NUM_HELD_OUT])
+
+
+if __name__ == "__main__":
+    tyro.cli(main, use_underscores=True)

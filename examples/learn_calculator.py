@@ -6,18 +6,15 @@ python -m examples.learn_calculator
 import itertools
 import json
 import random
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import transformers
 import tyro
 
-from benchmark.stats import proportion
+from examples.experiment import ROOT, pass_rates, train, with_interval
 from examples.rewards import exact_answer
+from examples.splits import write_splits
 
-ROOT = Path(__file__).parent.parent
 WARM_UP_ROWS = 72
 TRAIN_ROWS = 1000
 HELD_OUT_ROWS = 100
@@ -43,31 +40,15 @@ def worked(a: int, b: int, with_call: bool) -> dict:
     return {"messages": [*messages, {"role": "assistant", "content": str(a * b)}]}
 
 
-def write_data(out: Path) -> None:
+def make_splits() -> dict[str, list[dict]]:
     """No two rows share their factors, in either order. A third of the warm-up shows the call."""
     pairs = list(itertools.combinations(range(12, 100), 2))
     random.Random(0).shuffle(pairs)
-    splits = {
+    return {
         "warm_up": [worked(*pairs.pop(), with_call=i % 3 == 0) for i in range(WARM_UP_ROWS)],
         "train": [problem(*pairs.pop()) for _ in range(TRAIN_ROWS)],
         "held_out": [problem(*pairs.pop()) for _ in range(HELD_OUT_ROWS)],
     }
-    out.mkdir(parents=True, exist_ok=True)
-    for name, rows in splits.items():
-        (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def train(script: str, model: str | Path, data: Path, folder: Path, *flags: str) -> None:
-    words = [f"{ROOT / script}", "--model_name_or_path", f"{model}", "--dataset_name", f"{data}"]
-    words += ["--output_dir", f"{folder}", "--resume", *flags]
-    print("python", shlex.join(words), flush=True)
-    status = subprocess.run([sys.executable, *words]).returncode
-    if status != 0:
-        sys.exit(status)
-
-
-def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def untrained_accuracy(model: str, rows: list[dict]) -> float:
@@ -81,26 +62,20 @@ def untrained_accuracy(model: str, rows: list[dict]) -> float:
     return scores.count(1) / len(rows)
 
 
-def with_interval(accuracy: float) -> str:
-    """Wilson's 95% interval, over the held-out rows."""
-    share, low, high = proportion(accuracy, HELD_OUT_ROWS)
-    return f"{share:.0%} ({low:.0%} to {high:.0%})"
-
-
 def main(out: Path = Path("runs/calculator"), model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     """Warm up with sft.py, then run grpo.py with the tool and without. The same command continues a stopped one."""
-    write_data(out)
+    splits = make_splits()
+    write_splits(out, **splits)
     train("sft.py", model, out / "warm_up.jsonl", out / "warm", *SFT.split())
     common = [*GRPO.split(), "--eval_dataset_name", f"{out / 'held_out.jsonl'}"]
     common += ["--reward_fn", f"{ROOT}/examples/rewards.py:exact_answer"]
     arms = {"calculator": ["--env_fn", f"{ROOT}/examples/environments.py:calculator"], "control": []}
     for name, flags in arms.items():
         train("grpo.py", out / "warm", out / "train.jsonl", out / name, *common, *flags)
-    untrained = untrained_accuracy(model, read(out / "held_out.jsonl"))
+    untrained = untrained_accuracy(model, splits["held_out"])
     print("\n| Held-out accuracy | Untrained | After the warm-up | After GRPO |\n|---|---|---|---|")
     for name in arms:
-        evaluated = [line["eval/pass@1"] for line in read(out / name / "metrics.jsonl") if "eval/pass@1" in line]
-        cells = [with_interval(accuracy) for accuracy in [untrained, *evaluated]]
+        cells = [with_interval(accuracy, HELD_OUT_ROWS) for accuracy in [untrained, *pass_rates(out / name)]]
         print(f"| {name} | {' | '.join(cells)} |")
 
 

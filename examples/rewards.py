@@ -16,7 +16,10 @@ Completion = str | list[dict[str, str]]
 
 
 def text_of(completion: Completion) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    """The policy's own last message. With --env_fn a reply may follow it, and a tool's answer must earn nothing."""
+    if isinstance(completion, str):
+        return completion
+    return [message["content"] for message in completion if message["role"] == "assistant"][-1]
 
 
 def twenty_words(completions: Sequence[Completion], **columns: object) -> list[float]:

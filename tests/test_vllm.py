@@ -12,6 +12,15 @@ from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.vllm
 SMALL_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}
+COUNTING_GAME = """
+class Counting:
+    def __init__(self, **columns):
+        self.steps = 0
+
+    async def step(self, completion):
+        self.steps += 1
+        return "!", self.steps, self.steps == 3  # the policy has no token for "!"
+"""
 SERVE_ADAPTER = """
 import json, sys, vllm
 from vllm.lora.request import LoRARequest
@@ -90,6 +99,20 @@ def test_several_turns_on_two_processes(world, tmp_path):
     )
     result = run("grpo", tmp_path / "out", flags, "ddp", env=SMALL_CACHE)
     assert 1.5 < max(result.metric("train/completions/mean_turns")) < 4
+    assert 0 < max(result.metric("train/vllm/logprob_gap")) < 1e-3
+
+
+def test_a_class_with_state_pays_the_only_reward(world, tmp_path):
+    """A game's nth step pays n, so the score shows that one object saw all the turns of one episode."""
+    need("vllm")
+    (tmp_path / "game.py").write_text(COUNTING_GAME)
+    flags = world.flags("grpo", use_vllm=True, vllm_gpu_memory_utilization=0.1, per_device_train_batch_size=4)
+    flags |= dict(reward_model_path=None, reward_fn=None, missing_eos_penalty=None, log_completions=True)
+    flags |= dict(env_fn=f"{tmp_path}/game.py:Counting", stop_strings=list("aeiou"), response_length=16)
+    result = run("grpo", tmp_path / "out", flags, "ddp", env=SMALL_CACHE)
+    games = {(line["completion"].count("!"), line["score"]) for line in result.lines("completions/step-1.jsonl")}
+    assert {(2, 3), (3, 6)} <= games <= {(0, 0), (1, 1), (2, 3), (3, 6)}
+    assert min(result.metric("train/grad_norm")) > 0
     assert 0 < max(result.metric("train/vllm/logprob_gap")) < 1e-3
 
 
