@@ -61,7 +61,11 @@ def format_of(model: str) -> dict:
         "tool_calls": [{"type": "function", "id": "123456789", "function": call}],
     }
     tokenizer = AutoTokenizer.from_pretrained(model)
-    ids = tokenizer.apply_chat_template([{"role": "user", "content": "Will it rain?"}, turn], return_dict=False)
+    problem = f"the chat template of {model} writes tool calls in no format of examples/call_formats.py"
+    try:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": "Will it rain?"}, turn], return_dict=False)
+    except TypeError as error:  # some templates take the arguments only as JSON text
+        raise ValueError(problem) from error
     _, _, written = tokenizer.decode(ids, skip_special_tokens=True).partition("Will it rain?")
     for call_format in FORMATS:
         try:
@@ -69,4 +73,4 @@ def format_of(model: str) -> dict:
                 return call_format
         except ValueError:
             continue
-    raise ValueError(f"the chat template of {model} writes tool calls in no format of examples/call_formats.py")
+    raise ValueError(problem)

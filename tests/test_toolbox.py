@@ -40,7 +40,7 @@ def test_the_schema_comes_from_the_hints_and_the_docstring():
     assert schema["function"]["parameters"]["properties"]["times"] == {"type": "integer", "description": "How often."}
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_6", "glm4moe", "llama3_1"])
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe", "llama3_1"])
 def test_a_call_is_read_as_the_models_template_writes_it(template, tmp_path):
     """The text "007" must stay text, and the 2 become a number, even where the format has no quotes."""
     tokenizer = AutoTokenizer.from_pretrained(stand_in(template, tmp_path))
@@ -54,7 +54,7 @@ def test_a_call_is_read_as_the_models_template_writes_it(template, tmp_path):
     assert answers(toolbox, "That is all.") is None
 
 
-@pytest.mark.parametrize("template", ["smollm2", "gptoss"])
+@pytest.mark.parametrize("template", ["smollm2", "gptoss", "deepseekv3"])
 def test_a_model_whose_calls_cannot_be_read_is_refused(template, tmp_path):
     with pytest.raises(ValueError, match="in no format"):
         Toolbox([repeat], model=str(stand_in(template, tmp_path)))
