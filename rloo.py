@@ -14,8 +14,9 @@
 By default there is one on-policy step a batch, as in the paper, so ρ = 1. The other defaults are those of the TL;DR run
 in TRL 0.9's documentation, on eight GPUs: on N, multiply --gradient_accumulation_steps by 8/N.
 
+    python -m benchmark.prepare tldr --out data/tldr
     accelerate launch rloo.py --bf16 --model_name_or_path runs/sft --reward_model_path runs/reward_model \\
-        --dataset_name trl-lib/tldr --missing_eos_score -1
+        --dataset_name data/tldr/sft --missing_eos_score -1
 """
 
 import asyncio
@@ -212,7 +213,7 @@ class Args:
 
 
 def center(rewards: Tensor) -> tuple[Tensor, Tensor]:
-    """Each of [prompts, k] rewards less its prompt's mean, and how many others it has. NaN is none, and gives 0."""
+    """Each of [prompts, k] rewards less its prompt's mean, and k − 1. NaN is not judged: it gets 0, and lowers k."""
     shifted = rewards - rewards.nan_to_num(-math.inf).amax(1, keepdim=True)  # so that equal ones give exactly 0
     centered = shifted - shifted.nanmean(1, keepdim=True)
     num_others = rewards.isfinite().sum(1, keepdim=True) - 1
@@ -265,7 +266,7 @@ def main(args: Args) -> None:
             batch = roll_out(rows, step=0)
             episodes += batch
             ours = deal(args, batch, k)
-            logprobs = without_gradients(args, policy.forward, ours)[0]  # not through ZeRO-3, which would prefetch
+            logprobs = without_gradients(args, policy.forward, ours)[0]  # ZeRO-3's engine would prefetch for training
             ref_logprobs = without_gradients(args, reference, ours)[0] if reference else None
             measure(args, meter, ours, logprobs, ref_logprobs, args.kl_coef)
         log_evaluation(run, meter, episodes, k)
@@ -391,7 +392,7 @@ def new_episodes(args: Args, rows: list["Row"], step: int, k: int) -> list[Episo
     episodes: list[Episode] = []
     for i, row in enumerate(rows):
         rng = np.random.default_rng([args.seed, step, i if step else row.number])
-        for uniforms in 1 - rng.random((k, args.response_length), np.float32):
+        for uniforms in 1 - rng.random((k, args.response_length), np.float32):  # never 0, which a token of p = 0 has
             episodes.append(Episode(row.prompt, [], [], row, len(episodes), uniforms))
     return episodes
 
@@ -399,13 +400,13 @@ def new_episodes(args: Args, rows: list["Row"], step: int, k: int) -> list[Episo
 def deal(args: Args, episodes: list[Episode], k: int) -> list[Episode]:
     """This process's share of each minibatch of the global batch, sorted so that micro-batches pad little."""
     state = PartialState()
-    group_size = math.gcd(k, args.micro_batch_size)  # so many responses to one prompt stay together
+    kept_together = math.gcd(k, args.micro_batch_size)  # responses to one prompt
     filler = replace(episodes[0], index=-1, response=[0], mask=[False], finished=True, score=math.nan)
     ours = []
     for minibatch in chunks(episodes, args.mini_batch_size):
-        groups = sorted(chunks(minibatch, group_size), key=lambda group: -sum(map(len, group)))
+        groups = sorted(chunks(minibatch, kept_together), key=lambda group: -sum(map(len, group)))
         while len(groups) % state.num_processes:  # all processes must make the same calls
-            groups.append([filler] * group_size)
+            groups.append([filler] * kept_together)
         ours += flatten(groups[state.process_index :: state.num_processes])
     return ours
 
@@ -612,13 +613,12 @@ class RewardModel:
         self.is_causal = hasattr(model, "score")  # or else an encoder, such as DeBERTa
         self.network = freeze(args, scorer(args, model) if self.is_causal else with_fp32_head(model))
 
-        ours = self.encoder.tokenizer
-        theirs = policy.tokenizer
-        differing = {token for token, _ in ours.get_vocab().items() ^ theirs.get_vocab().items()}
-        has_same_ids = differing <= {ours.pad_token, theirs.pad_token}
-        has_same_template = ours.chat_template in (None, theirs.chat_template) and len(policy.chat_ending) > 0
+        tokenizer = self.encoder.tokenizer
+        differing = {token for token, _ in tokenizer.get_vocab().items() ^ policy.tokenizer.get_vocab().items()}
+        has_same_ids = differing <= {tokenizer.pad_token, policy.tokenizer.pad_token}
+        has_same_template = tokenizer.chat_template in (None, policy.tokenizer.chat_template)
         self.reads_ids = self.is_causal and has_same_ids and args.longest < self.encoder.context
-        self.reads_chat_ids = self.reads_ids and has_same_template
+        self.reads_chat_ids = self.reads_ids and has_same_template and len(policy.chat_ending) > 0
 
     @torch.no_grad()
     def __call__(self, sequences: list[Sequence]) -> list[float]:
@@ -648,8 +648,9 @@ class RewardModel:
             ending = words[-1:]
             words = words[:-1]
         uses_template = is_chat and encoder.tokenizer.chat_template
+        reads_ids = self.reads_chat_ids if is_chat else self.reads_ids
 
-        if self.reads_chat_ids if is_chat else self.reads_ids:
+        if reads_ids:
             if episode.finished:
                 words = words + (self.policy.chat_ending if uses_template else ending)
             return Sequence(episode.prompt, words, [])
@@ -703,7 +704,8 @@ def template_options(row: "Row") -> dict:
 def parse_functions(flag: str, spec: str | None) -> list[tuple[str, list[str]]]:
     """From "a.py:f,g,some.module:h" to each source with its names."""
     found = re.findall(r"(.+?):(\w+(?:,\w+)*)(?:,(?=.*:)|$)", spec or "")
-    require(found or not spec, f"{flag} {spec} names no function: write path/to/file.py:name")
+    is_whole = ",".join(f"{source}:{names}" for source, names in found) == (spec or "")
+    require(is_whole, f"{flag} {spec} is not a list of functions: write path/to/file.py:name, or a.py:f,g,b.py:h")
     return [(source, names.split(",")) for source, names in found]
 
 
@@ -771,7 +773,7 @@ def arguments_for(args: Args, function: Callable, episode: Episode, prompt_name:
 def user_code(name: str) -> Iterator[None]:
     """Whatever ends a user's function stops the run, after its traceback. Code that a model wrote may call `exit`."""
     try:
-        with chdir("."):  # it may leave the working directory
+        with chdir("."):  # this restores the working directory afterwards
             yield
     except BaseException as error:
         complain(traceback.format_exc())
@@ -794,7 +796,8 @@ def call_all(calls: Mapping[str, Callable]) -> list:
                 results[name] = EVENT_LOOP.run_until_complete(task)
     finally:
         for task in tasks.values():
-            task.cancel()  # if one has failed, the others end too
+            if task.cancel():  # another has failed, so this one ends too
+                EVENT_LOOP.run_until_complete(asyncio.wait([task]))
     return list(results.values())
 
 
@@ -999,7 +1002,7 @@ class Packer:
         """Compare the work with and without sharing. A mask costs the whole square, and on a GPU the flash kernel."""
         shared = max(len(row[0].prompt) + sum(len(sequence.response) for sequence in row) for row in rows)
         alone = max(map(len, sequences))
-        per_token = 16 * self.hidden_size
+        per_token = 16 * self.hidden_size  # rough costs, in units of what one key costs without a mask
         per_key = 4 if self.model.device.type == "cuda" else 2
         shared_work = len(rows) * shared * (per_token + per_key * shared)
         return shared <= self.longest and shared_work < len(sequences) * alone * (per_token + alone)
@@ -1066,7 +1069,7 @@ class Sampler:
             for batch in chunks(live, self.args.local_rollout_forward_batch_size or sys.maxsize):
                 self.generate(batch, temperature)
         for episode in live:
-            turn = episode.response[len(episode.mask) :]
+            turn = episode.response[len(episode.mask) :]  # the mask does not cover the new turn yet
             episode.mask += [True] * len(turn)
             words = [token for token in turn if token not in self.encoder.stop_ids]
             text = self.encoder.tokenizer.decode(words, skip_special_tokens=True)
@@ -1351,17 +1354,7 @@ def as_chat(encoder: "Encoder", cell: object) -> Chat:
 
 def take_tokenized(encoder: "Encoder", layout: Layout, record: dict, num_answers: int) -> Row:
     """The ids in `tokenized`, from tools/convert_data.py or from the user. They stand for the row's text."""
-    for name in (
-        "prompt",
-        "completion",
-        "chosen",
-        "rejected",
-        "messages",
-        "text",
-        "system",
-        "tools",
-        "chat_template_kwargs",
-    ):
+    for name in "prompt completion chosen rejected messages text system tools chat_template_kwargs".split():
         record.pop(name, None)
     given = record.pop("tokenized")
     expect_plain(given, "`tokenized` is empty")
@@ -1405,16 +1398,17 @@ def load_data(
     request = {"name": name, "config": config, "split": split, "limit": limit} | asdict(layout)
 
     data, problems = tokenize_all(work, name, config, split, limit)
-    if problems:
+    if problems:  # have the file and its layout converted
         path = convert(args, encoder, request | {"tokenize": []}, problems)
         data, problems = tokenize_all(work, path)
-    if problems:
+    if problems:  # have the rows that are still not plain tokenized
         path = convert(args, encoder, request | {"tokenize": list(problems)}, problems)
         data, problems = tokenize_all(work, path)
 
     table = data.select_columns(["length", "outcome", "note"]).to_pandas()
-    for i, note in table.note[table.outcome.isin(["BadRow", "NotPlain"])].items():
-        raise Refusal(f"{name}: row {i + 1}: {note}")
+    bad = table.note[table.outcome.isin(["BadRow", "NotPlain"])]
+    if len(bad):
+        raise Refusal(f"{name}: row {bad.index[0] + 1}: {bad.iloc[0]}")
     counts = ", ".join(f"{count} {note}" for note, count in table.note.value_counts().items())
     lengths = table.length[table.outcome == "Row"]
     require(len(lengths), f"{name} has no usable row: {counts}")
@@ -1436,7 +1430,8 @@ def tokenize_all(
         if limit and limit < len(data):
             data = data.take(limit)
         num_proc = min(os.cpu_count() or 1, len(data) // 20_000) or None
-        data = data.map(work, True, remove_columns=data.column_names, num_proc=num_proc, writer_batch_size=100)
+        names = data.column_names
+        data = data.map(work, with_indices=True, remove_columns=names, num_proc=num_proc, writer_batch_size=100)
     notes = zip(data["outcome"][:], data["note"][:], strict=True)
     return data, {number: note for number, (outcome, note) in enumerate(notes, 1) if outcome == "NotPlain"}
 
@@ -1497,7 +1492,7 @@ def parse_record(record: dict) -> dict:
     expect_plain(sum(len(str(cell)) for cell in record.values()) <= 10_000_000, "it has over 10,000,000 characters")
     if list(record) == ["json"]:
         try:
-            record = copy.deepcopy(json.loads(record["json"]))  # as for a reward function, which limits its depth
+            record = copy.deepcopy(json.loads(record["json"]))  # the copy only tests that it is not nested too deeply
         except (ValueError, RecursionError):
             raise NotPlain("it is not JSON, or is nested too deeply") from None
         expect_plain(isinstance(record, dict), "it does not name its columns")
@@ -1881,7 +1876,8 @@ def load_model(args: Args, kind: type[AutoModel], name: str, train: bool, new_he
         model, info = kind.from_pretrained(name, output_loading_info=True, **options)
     missing = [key for key in sorted(info["missing_keys"]) if not (new_head and key == "score.weight")]
     require(not missing, f"{name} is no trained {type(model).__name__}: it lacks {missing[:3]}")
-    for key, saved, needed in info["mismatched_keys"]:
+    if info["mismatched_keys"]:
+        key, saved, needed = min(info["mismatched_keys"])
         raise Refusal(f"{name} has {saved[0]} outputs in {key}, of shape {list(saved)}, and needs {list(needed)}")
     if args.load_in_4bit:
         for layer in model.modules():
@@ -1997,7 +1993,7 @@ def load_reference(args: Args, encoder: Encoder, policy: nn.Module, temperature:
 
 
 def without_adapters(network: nn.Module) -> Model:
-    """Under LoRA, this is the network as it was at step 0."""
+    """The network's `forward`, with its adapters off during each call. Under LoRA, that is the network at step 0."""
     return adapters_off(network)(network.forward)
 
 
@@ -2262,9 +2258,8 @@ class Run:
         }
         for flag in models:
             name = getattr(args, flag)
-            if name and Path(name).is_dir():
-                settings[f"{flag}_fingerprint"] = fingerprint(name)
-            elif name:
+            settings[f"{flag}_fingerprint"] = fingerprint(name) if name else None
+            if name and not Path(name).is_dir():
                 settings["commits"][flag] = hub_commit(args, name)
         functions: dict[str, str] = {}
         digest = hashlib.sha256()
@@ -2546,8 +2541,10 @@ class Run:
             if save_steps and step_of(folder) % save_steps == 0:
                 asked_for.append(folder)
         kept = newest_first[:num_newest] + asked_for[: self.args.save_total_limit or None]
+        scratch = self.folder / "saving.partial"
+        shutil.rmtree(scratch, ignore_errors=True)  # which a killed run may have left
         for folder in set(newest_first) - set(kept):
-            shutil.rmtree(folder.rename(self.folder / "saving.partial"))
+            shutil.rmtree(folder.rename(scratch))
 
     def newest_whole_checkpoint(self) -> Path | None:
         """Damaged ones are set aside."""
@@ -2616,7 +2613,8 @@ class Run:
             self.wandb.finish()
         if self.step:
             self.upload()
-        atexit.register(id, torch.distributed.group.WORLD)  # it must outlive DDP, or gloo now and then hangs the exit
+        # Hold the process group until the exit. It must outlive DDP, or gloo now and then hangs.
+        atexit.register(id, torch.distributed.group.WORLD)
         self.accelerator.end_training()
 
 

@@ -12,7 +12,8 @@
 The trained tokens are the completion with its EOS, or the assistant's turns. The defaults are those of Huang et al.
 (arXiv 2403.17031) on eight GPUs: on N, multiply --gradient_accumulation_steps by 8/N.
 
-    accelerate launch sft.py --bf16 --model_name_or_path EleutherAI/pythia-1b-deduped --dataset_name trl-lib/tldr
+    python -m benchmark.prepare tldr --out data/tldr
+    accelerate launch sft.py --bf16 --model_name_or_path EleutherAI/pythia-1b-deduped --dataset_name data/tldr/sft
 """
 
 import atexit
@@ -571,17 +572,7 @@ def as_chat(encoder: "Encoder", cell: object) -> Chat:
 
 def take_tokenized(encoder: "Encoder", layout: Layout, record: dict, num_answers: int) -> Row:
     """The ids in `tokenized`, from tools/convert_data.py or from the user. They stand for the row's text."""
-    for name in (
-        "prompt",
-        "completion",
-        "chosen",
-        "rejected",
-        "messages",
-        "text",
-        "system",
-        "tools",
-        "chat_template_kwargs",
-    ):
+    for name in "prompt completion chosen rejected messages text system tools chat_template_kwargs".split():
         record.pop(name, None)
     given = record.pop("tokenized")
     expect_plain(given, "`tokenized` is empty")
@@ -625,16 +616,17 @@ def load_data(
     request = {"name": name, "config": config, "split": split, "limit": limit} | asdict(layout)
 
     data, problems = tokenize_all(work, name, config, split, limit)
-    if problems:
+    if problems:  # have the file and its layout converted
         path = convert(args, encoder, request | {"tokenize": []}, problems)
         data, problems = tokenize_all(work, path)
-    if problems:
+    if problems:  # have the rows that are still not plain tokenized
         path = convert(args, encoder, request | {"tokenize": list(problems)}, problems)
         data, problems = tokenize_all(work, path)
 
     table = data.select_columns(["length", "outcome", "note"]).to_pandas()
-    for i, note in table.note[table.outcome.isin(["BadRow", "NotPlain"])].items():
-        raise Refusal(f"{name}: row {i + 1}: {note}")
+    bad = table.note[table.outcome.isin(["BadRow", "NotPlain"])]
+    if len(bad):
+        raise Refusal(f"{name}: row {bad.index[0] + 1}: {bad.iloc[0]}")
     counts = ", ".join(f"{count} {note}" for note, count in table.note.value_counts().items())
     lengths = table.length[table.outcome == "Row"]
     require(len(lengths), f"{name} has no usable row: {counts}")
@@ -656,7 +648,8 @@ def tokenize_all(
         if limit and limit < len(data):
             data = data.take(limit)
         num_proc = min(os.cpu_count() or 1, len(data) // 20_000) or None
-        data = data.map(work, True, remove_columns=data.column_names, num_proc=num_proc, writer_batch_size=100)
+        names = data.column_names
+        data = data.map(work, with_indices=True, remove_columns=names, num_proc=num_proc, writer_batch_size=100)
     notes = zip(data["outcome"][:], data["note"][:], strict=True)
     return data, {number: note for number, (outcome, note) in enumerate(notes, 1) if outcome == "NotPlain"}
 
@@ -717,7 +710,7 @@ def parse_record(record: dict) -> dict:
     expect_plain(sum(len(str(cell)) for cell in record.values()) <= 10_000_000, "it has over 10,000,000 characters")
     if list(record) == ["json"]:
         try:
-            record = copy.deepcopy(json.loads(record["json"]))  # as for a reward function, which limits its depth
+            record = copy.deepcopy(json.loads(record["json"]))  # the copy only tests that it is not nested too deeply
         except (ValueError, RecursionError):
             raise NotPlain("it is not JSON, or is nested too deeply") from None
         expect_plain(isinstance(record, dict), "it does not name its columns")
@@ -1084,7 +1077,8 @@ def load_model(args: Args, kind: type[AutoModel], name: str, train: bool, new_he
         model, info = kind.from_pretrained(name, output_loading_info=True, **options)
     missing = [key for key in sorted(info["missing_keys"]) if not (new_head and key == "score.weight")]
     require(not missing, f"{name} is no trained {type(model).__name__}: it lacks {missing[:3]}")
-    for key, saved, needed in info["mismatched_keys"]:
+    if info["mismatched_keys"]:
+        key, saved, needed = min(info["mismatched_keys"])
         raise Refusal(f"{name} has {saved[0]} outputs in {key}, of shape {list(saved)}, and needs {list(needed)}")
     if args.load_in_4bit:
         for layer in model.modules():
@@ -1442,9 +1436,8 @@ class Run:
         }
         for flag in models:
             name = getattr(args, flag)
-            if name and Path(name).is_dir():
-                settings[f"{flag}_fingerprint"] = fingerprint(name)
-            elif name:
+            settings[f"{flag}_fingerprint"] = fingerprint(name) if name else None
+            if name and not Path(name).is_dir():
                 settings["commits"][flag] = hub_commit(args, name)
         functions: dict[str, str] = {}
         digest = hashlib.sha256()
@@ -1726,8 +1719,10 @@ class Run:
             if save_steps and step_of(folder) % save_steps == 0:
                 asked_for.append(folder)
         kept = newest_first[:num_newest] + asked_for[: self.args.save_total_limit or None]
+        scratch = self.folder / "saving.partial"
+        shutil.rmtree(scratch, ignore_errors=True)  # which a killed run may have left
         for folder in set(newest_first) - set(kept):
-            shutil.rmtree(folder.rename(self.folder / "saving.partial"))
+            shutil.rmtree(folder.rename(scratch))
 
     def newest_whole_checkpoint(self) -> Path | None:
         """Damaged ones are set aside."""
@@ -1796,7 +1791,8 @@ class Run:
             self.wandb.finish()
         if self.step:
             self.upload()
-        atexit.register(id, torch.distributed.group.WORLD)  # it must outlive DDP, or gloo now and then hangs the exit
+        # Hold the process group until the exit. It must outlive DDP, or gloo now and then hangs.
+        atexit.register(id, torch.distributed.group.WORLD)
         self.accelerator.end_training()
 
 

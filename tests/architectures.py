@@ -4,6 +4,8 @@ from helpers import GPU
 from tiny import make_model, save
 
 KV = dict(num_attention_heads=4, num_key_value_heads=2) if GPU else dict(num_key_value_heads=1)
+GEMMA_4 = dict(sliding_window=8, head_dim=16, global_head_dim=32, hidden_size_per_layer_input=0)  # as its 12B is:
+GEMMA_4 |= dict(num_global_key_value_heads=2, attention_k_eq_v=True)  # the layers differ in their KV heads
 SHARING = {
     "gpt2": {},
     "gptj": dict(rotary_dim=8),
@@ -26,13 +28,14 @@ ONE_RESPONSE_A_ROW = {
     "mistral": KV | dict(sliding_window=8),
     "gemma2": KV | dict(sliding_window=8, head_dim=16, final_logit_softcapping=1.0),
     "gemma3_text": KV | dict(sliding_window=8, head_dim=16),
+    "gemma4_text": KV | GEMMA_4,
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]], window_size=8, num_layers=2),
     "lfm2": KV | dict(layer_types=["conv", "full_attention"]),
     "bloom": {},
     "mamba": dict(state_size=4),
 }
 MODELS = SHARING | ONE_RESPONSE_A_ROW
-NO_CLASSIFIER = {"cohere", "granite", "olmo2", "lfm2", "mamba"}
+NO_CLASSIFIER = {"cohere", "granite", "olmo2", "lfm2", "mamba", "gemma4_text"}
 STOP_IDS = [2, 0, 1, 3, 4, 5, 6]  # so many that responses end at all lengths
 
 

@@ -93,6 +93,14 @@ def test_timed_checkpoints_push_out_none_that_was_asked_for(flags, tmp_path):
     assert checkpoints(tmp_path) == ["checkpoint-6", "checkpoint-9"]
 
 
+def test_what_a_killed_save_left_does_not_stop_the_end_of_the_run(flags, tmp_path):
+    assert run("sft", tmp_path, flags, before=signal_in_update(tmp_path, 3, "SIGTERM"), check=False).code == 1
+    (tmp_path / "saving.partial").mkdir()
+    (tmp_path / "saving.partial/model.safetensors").touch()
+    assert run("sft", tmp_path, flags).args["finished"]
+    assert not checkpoints(tmp_path) and not (tmp_path / "saving.partial").exists()
+
+
 @pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
 def test_a_run_saves_when_nobody_reads_its_output_any_more(name, flags, whole, tmp_path):
     before = signal_in_update(tmp_path, 2, name) + LOSE_THE_READER.replace("METRICS", f"'{tmp_path}/metrics.jsonl'")

@@ -100,7 +100,7 @@ def offline_step(script, model, folder, tmp_path, before=None):
     return result
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gemma2 long window", "cohere", "lfm2", "mamba"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gemma2 long window", "gemma4_text", "cohere", "lfm2", "mamba"])
 @pytest.mark.parametrize("script", ["sft", "dpo"])
 def test_the_offline_gradients(script, name, tmp_path):
     assert "own head" not in offline_step(script, *saved(name, tmp_path / "policy"), tmp_path).stdout

@@ -139,6 +139,13 @@ def test_the_code_that_goes_to_wandb(settings, expected, world, tmp_path):
     assert has_reward == ("functions/1/rewards.py" in expected)
 
 
+def test_an_account_that_saves_no_code_gets_no_script(world, tmp_path):
+    with serving(tmp_path) as server:
+        server.account_flags = {"code_saving_enabled": False}
+        result = run("sft", tmp_path / "out", world.flags("sft", report_to="wandb", max_steps=1), env=server.env)
+    assert "sft.py" not in server.runs[result.args["run_id"]].files and "forbid code" in result.stdout
+
+
 def test_without_a_wandb_login_a_run_stops_before_any_model_loads(world, tmp_path):
     flags = world.flags("ppo", report_to="wandb")
     with serving(tmp_path) as server:

@@ -388,6 +388,8 @@ def test_kto_refuses_what_it_would_get_wrong(train, tmp_path):
     assert_refused(train("kto", check=False, dataset_name=data), "row 2", "`label` must be true or false")
     pairs = write_rows(tmp_path / "pairs.jsonl", [dict(prompt="e", chosen="a", rejected="c", label=0)])
     assert_refused(train("kto", check=False, dataset_name=pairs), "row 1", "not a pair")
+    (tmp_path / "pairs.csv").write_text("prompt,chosen,rejected,label\ne,a,c,0\n")
+    assert_refused(train("kto", check=False, dataset_name=tmp_path / "pairs.csv"), "row 1", "not a pair")
     assert_refused(train("kto", check=False, undesirable_weight=-1), "--undesirable_weight")
     assert_refused(train("kto", check=False, per_device_train_batch_size=1), "2 rows or more")
     assert_refused(train("kto", check=False, precompute_ref_log_probs=True), "--precompute_ref_log_probs")

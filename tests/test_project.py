@@ -33,7 +33,7 @@ def test_a_changed_helper_is_found_and_copied(tmp_path):
         shutil.copy(ROOT / f"{script}.py", tmp_path)
     source = (ROOT / "ppo.py").read_text().replace('f"error: {problem}"', 'f"oops: {problem}"')
     (tmp_path / "ppo.py").write_text(source.replace("FORMAT_VERSION = ", "FORMAT_VERSION = 7"))
-    assert all(f"{name} differs" in sync("--folder", tmp_path).stderr for name in ("require", "FORMAT_VERSION"))
+    assert all(f"{name} differs" in sync("--folder", tmp_path).stderr for name in ("Refusal", "FORMAT_VERSION"))
     assert sync("ppo.py", "--folder", tmp_path).returncode == 0
     for script in SCRIPTS:
         assert all(text in (tmp_path / f"{script}.py").read_text() for text in ("oops: ", "FORMAT_VERSION = 7"))
@@ -68,9 +68,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_wheel_trains_outside_the_checkout(world, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
-    assert {path.stem for path in (tmp_path / "site/onefile_rlhf").iterdir()} == {*SCRIPTS, "tools"}
-    tools = sorted(os.listdir(tmp_path / "site/onefile_rlhf/tools"))
-    assert tools == ["convert_data.py", "merge_adapter.py", "upgrade_run.py"]
+    assert {path.stem for path in (tmp_path / "site/onefile_rlhf").iterdir()} == {*SCRIPTS, "tools", "benchmark"}
+    tools = {path.stem for path in (tmp_path / "site/onefile_rlhf/tools").iterdir()}
+    assert tools == {"convert_data", "conversion", "merge_adapter", "past_runs", "rerun", "upgrade_run", "upload"}
     words = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "-m", "onefile_rlhf.ppo"]
     words += command_line("ppo", tmp_path / "out", world.flags("ppo"))[1:]
     subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)

@@ -143,6 +143,8 @@ def test_resume_refuses_a_retrained_model_but_not_a_fresh_copy(flag, world, tmp_
     assert_refused(run("rloo", tmp_path / "out", flags, check=False), "--resume", f"{flag}_fingerprint")
     shutil.copy(original / "model.safetensors", tmp_path / "model")
     assert "is finished" in run("rloo", tmp_path / "out", flags).stdout
+    dropped = run("rloo", tmp_path / "out", flags | dict(reward_model_path=None), check=False)
+    assert_refused(dropped, "reward_model_path_fingerprint")
 
 
 def test_a_used_folder_changed_settings_and_an_edited_script(world, tmp_path):

@@ -85,6 +85,7 @@ def test_beside_another_reward_none_is_the_worst_of_its_prompt(script, train):
         ("mine.py:by_index", ["by_index must return a list"]),
         ("mine.py:never", ["only None", "nothing is learnt"]),
         ("nowhere.marks:f", ["nowhere"]),
+        ("mine.py:constant,mine.py:outages,", ["not a list of functions"]),
     ],
 )
 def test_what_can_teach_nothing_stops_the_run(reward_fn, words, train, tmp_path):

@@ -93,6 +93,8 @@ def parse_request(text: str) -> Request:
 def read_as_it_is(request: Request, given: Record) -> tuple[Sample, Record]:
     """What a row in a common layout means, and the row to write."""
     record = layouts.with_trl_names(given, request.has_template)
+    if "label" in request.columns and "rejected" in record and "completion" not in record:
+        raise DataError("a `label` needs one `completion` in a row, and not a pair")
     unread = dict(record)
     sample = READERS[request.kind](unread)
     refuse_doubtful(given, set(unread) - set(request.own_columns))
