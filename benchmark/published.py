@@ -10,6 +10,9 @@ ACCURACY = {  # validation, N+
     "tldr-2.8b": {"reward_model": "≈0.669", "dpo": "≈0.663"},
     "tldr-6.9b": {"reward_model": "≈0.689", "dpo": "≈0.673"},
 }
+# DPO's validation loss on HH, as reported in pull request 416 of TRL, which added its DPO trainer. That run trained a
+# Pythia without SFT, and we do not know its settings, so the one figure stands beside every size.
+LOSS = {preset: {"dpo": "≈0.6"} for preset in ("hh-1b", "hh-2.8b", "hh-6.9b")}
 WIN_RATES = {
     "tldr-1b": {
         "gpt-3.5-turbo-0125 (N+)": {"sft": "≈33", "ppo": "≈20, 22, 54, 62"},

@@ -157,6 +157,7 @@ def training_table(groups: dict[str, list[Run]], preset: str) -> str:
         kind = seeds[0].kind
         metric = "eval/" + HEADLINES.get(kind, "loss")
         seconds = [run.curves.get("train/seconds", {}) for run in seeds]
+        published_loss = published.LOSS.get(preset, {}).get(kind)
         rows.append(
             {
                 "Stage": literal(title(name)),
@@ -169,6 +170,8 @@ def training_table(groups: dict[str, list[Run]], preset: str) -> str:
                 "Length baseline": at_end(seeds, "eval/length_baseline"),
                 "Final KL": at_end(seeds, "eval/objective/kl"),
                 "Published (N+)": published.ACCURACY.get(preset, {}).get(kind, MISSING),
+                "Validation loss": at_end(seeds, "eval/loss") if published_loss else MISSING,
+                "Published loss (TRL PR 416, no SFT)": published_loss or MISSING,
             }
         )
     return markdown(rows)

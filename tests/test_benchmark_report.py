@@ -81,6 +81,18 @@ def test_tables_hold_our_figures_beside_the_published(experiment):
     assert "| PPO | 2 | 60.0 ± 14.1 | 4 |" in run(experiment)
 
 
+def test_hh_shows_dpos_validation_loss_beside_the_published(experiment):
+    for seed, loss in (1, 0.62), (2, 0.66):
+        config = {"algorithm": "dpo", "beta": 0.1, "batch_size": 8, "seed": seed, "finished": True}
+        history = [{"step": 0, "eval/loss": 0.693}, {"step": 1, "train/loss": 0.1}, {"step": 1, "eval/loss": loss}]
+        save_run(experiment / f"dpo-{seed}", config, history)
+    text = run(experiment, "--published", "hh-2.8b")
+    assert "| Validation loss | Published loss (TRL PR 416, no SFT) |" in text
+    last_cells = {row[0]: row[-2:] for row in table_rows(text.partition("## Evaluation")[0])}
+    assert last_cells == {"DPO": ["0.640 ± 0.028", "≈0.6"], "PPO": ["–", "–"]}
+    assert "Validation loss" not in run(experiment, "--published", "tldr-1b")
+
+
 def test_panels_show_the_mean_and_spread_of_finished_seeds(experiment):
     config, history = ppo_run(3, [100.0])
     save_run(experiment / "broken", config | {"finished": False}, history)
