@@ -7,12 +7,12 @@ case $PRESET in
   1.5b)
     : "${MODEL:=Qwen/Qwen2.5-1.5B-Instruct}" "${EPISODES:=122880}" "${EVAL_ROWS:=256}" "${EVAL_PAIRS:=2000}"
     : "${MICRO:=4}"
-    PAIR_BATCH=128 RLOO_BATCH=512 RESPONSE_LENGTH=1024
+    PAIR_BATCH=128 RL_BATCH=512 RESPONSE_LENGTH=1024
     ;;
   smoke)
     : "${MODEL:=HuggingFaceTB/SmolLM2-135M-Instruct}" "${ROWS:=4}" "${EPISODES:=4}" "${EVAL_ROWS:=2}" "${EVAL_PAIRS:=2}"
     : "${MICRO:=2}"
-    PAIR_BATCH=2 RLOO_BATCH=2 RESPONSE_LENGTH=16
+    PAIR_BATCH=2 RL_BATCH=2 RESPONSE_LENGTH=16
     ;;
   *) echo "usage: $0 smoke|1.5b" >&2 && exit 2 ;;
 esac
@@ -32,8 +32,13 @@ for seed in $SEEDS; do
   stage dpo dpo.py --model_name_or_path "$SFT" "${PREFERENCES[@]}" \
     $(batch $PAIR_BATCH) $OFFLINE --learning_rate 5e-7 --max_grad_norm 1 --beta 0.1
 
+  stage ppo ppo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
+    $(batch $RL_BATCH 1) --total_episodes "$EPISODES" --learning_rate 1e-6 --max_grad_norm 1 --num_ppo_epochs 4 \
+    --kl_coef 0.03 --reward_model_path "$REWARD" $LENGTHS --temperature 0.7 --missing_eos_score -2 \
+    --local_rollout_forward_batch_size $((16 * MICRO))
+
   stage rloo rloo.py --model_name_or_path "$SFT" "${DEMONSTRATIONS[@]}" \
-    $(batch $RLOO_BATCH 1) --total_episodes "$EPISODES" --learning_rate 1e-6 --max_grad_norm 1 --num_ppo_epochs 1 \
+    $(batch $RL_BATCH 1) --total_episodes "$EPISODES" --learning_rate 1e-6 --max_grad_norm 1 --num_ppo_epochs 1 \
     --rloo_k 2 --kl_coef 0.03 --reward_model_path "$REWARD" $LENGTHS --temperature 0.7 --missing_eos_score -2 \
     --local_rollout_forward_batch_size $((16 * MICRO))
 

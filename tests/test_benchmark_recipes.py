@@ -39,6 +39,7 @@ PUBLISHED = {
     "ultrafeedback": {
         "reward_model": (61_440, 128, 480),
         "dpo": (61_440, 128, 480),
+        "ppo": (61_440, 512, 240),
         "rloo": (61_440, 512, 240),
     },  # ours
 }

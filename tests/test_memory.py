@@ -25,4 +25,4 @@ def test_the_peak_counts_each_storage_once_and_forgets_freed_ones():
 def test_every_gpu_preset_fits():
     """The command fails if one does not."""
     table = subprocess.check_output([sys.executable, "-m", "benchmark.speed.memory"], cwd=ROOT, text=True)
-    assert table.count(" + ") == 6 * 6 + 3 + 2  # the stages of TL;DR and HH, of UltraFeedback, and of GSM8K
+    assert table.count(" + ") == 6 * 6 + 4 + 2  # the stages of TL;DR and HH, of UltraFeedback, and of GSM8K
