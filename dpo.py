@@ -120,7 +120,7 @@ class Args:
     reference_free: bool = False  # take log π_ref to be 0
     ref_model_name_or_path: str | None = None  # the reference, if not the ref_*_logps columns or the policy at step 0
     trust_ref_logps: bool = False  # those columns are meant to come from another model than the policy at step 0
-    precompute_ref_log_probs: bool = False  # run the reference once before training, and then free its memory
+    precompute_ref_log_probs: bool = False  # run the reference once before training, store its values, and free it
 
     # Optimization
     world_size: int | None = None  # refuse a launch with another number of processes
@@ -354,7 +354,7 @@ class Reference:
             self.prompts = [row.prompt for row in fetch(eval_data, range(min(8, len(eval_data))))]
             self.samples = greedy_samples(args, network.model, encoder, self.prompts)
         if source != "on the fly":
-            self.tables |= {split: self.precompute(splits[split]) for split in needed}
+            self.tables |= {split: self.stored_table(splits[split]) for split in needed}
             if name and args.zero_stage == 3:
                 self.network.destroy()
             del self.network, network
@@ -388,12 +388,38 @@ class Reference:
             found += zip([row.number for row in rows], self.compute(rows).tolist(), strict=True)
         return dict(gather_object(found))
 
+    def stored_table(self, data: Dataset) -> dict[int, list[float]]:
+        """Keep the data with its reference columns, in a file that is named after all that they depend on."""
+        if not self.args.precompute_ref_log_probs:
+            return self.precompute(data)
+        names = "model_name_or_path_fingerprint ref_model_name_or_path_fingerprint commits dtype load_in_4bit".split()
+        inputs = json.dumps([data_fingerprint(data), *(self.run.record[name] for name in names)])
+        path = self.run.folder / f"converted/reference-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.jsonl"
+        if all(gather_object([path.exists()])):
+            say(f"reference: read from {path}")
+            table = {}
+            with path.open() as file:
+                for record in map(json.loads, file):
+                    table[record["row"]] = [record[name] for name in self.COLUMNS]
+            return table
+
+        table = self.precompute(data)
+        if PartialState().is_main_process:
+            path.parent.mkdir(exist_ok=True)
+            with writing(f"writing {path}"), path.with_suffix(".partial").open("w") as file:
+                for row in all_rows(data):
+                    record = {"row": row.number} | dict(zip(self.COLUMNS, table[row.number], strict=True))
+                    record["tokenized"] = {"prompt": row.prompt, "responses": row.responses, "masks": row.masks}
+                    file.write(json.dumps(record) + "\n")
+            path.with_suffix(".partial").replace(path)
+        say(f"reference: wrote {path}, which other runs can take as their data")
+        return table
+
     def read_columns(self, data: Dataset) -> dict[int, list[float]]:
         """The data's own values, if it has any. Those of the first rows are held against the policy's."""
         table = {}
-        for indices in chunks(list(range(len(data))), 100):
-            for row in fetch(data, indices):
-                table[row.number] = [row.columns[name] for name in self.COLUMNS if name in row.columns]
+        for row in all_rows(data):
+            table[row.number] = [row.columns[name] for name in self.COLUMNS if name in row.columns]
         if not any(table.values()):
             return {}
         for number, values in table.items():
@@ -404,6 +430,11 @@ class Reference:
                 is_close = np.allclose(table[number], ours, rtol=0.02, atol=0.05)
                 require(is_close, f"{problem}: drop these columns, or give --trust_ref_logps if they are meant")
         return table
+
+
+def all_rows(data: Dataset) -> Iterator["Row"]:
+    for indices in chunks(list(range(len(data))), 100):
+        yield from fetch(data, indices)
 
 
 # ---- Batches ---------------------------------------------------------------------------------------------------------

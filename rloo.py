@@ -450,7 +450,9 @@ def measure(
         meter.add({"vllm/logprob_gap": vllm_drift(args, ours, logprobs).abs()}, mask * is_compared)
         gap = meter.means().get("vllm/logprob_gap", 0)
         limit = 0.02 if args.dtype == torch.float32 else 0.5
-        require(gap < limit, f"vLLM is off by {gap:.2f} a token, so it lacks our weights: drop --use_vllm")
+        require(
+            gap < limit, f"vLLM is off by {gap:.2f} a token, so it lacks our weights: start anew without --use_vllm"
+        )
 
 
 def summarize(episodes: list[Episode], k: int) -> dict[str, float]:

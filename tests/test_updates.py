@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from helpers import ONLINE, ROOT, SCRIPTS, assert_refused, assert_same_run, plain_logprobs, run
+from run_support import signal_in_update
 from tiny import CHATML, END, EOS, LETTERS, make_model, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -33,6 +34,24 @@ def test_dpo_reference_sources_give_one_run(lora_r, world, tmp_path):
     assert on_the_fly.metric("eval/rewards/chosen")[0] == pytest.approx(0, abs=1e-6)
     assert on_the_fly.metric("eval/rewards/margins")[-1] > 0.01
     assert set(on_the_fly.lines("samples.jsonl")[0]) == {"step", "prompt", "completion", "reference"}
+
+
+def test_precomputed_values_serve_a_resume_and_other_runs(world, tmp_path):
+    flags = world.flags("dpo", eval_dataset_name=None, resume=True)
+    expected, folder = run("dpo", tmp_path / "fly", flags), tmp_path / "pre"
+    stored = flags | dict(precompute_ref_log_probs=True)
+    assert run("dpo", folder, stored, before=signal_in_update(folder, 2, "SIGTERM"), check=False).code == 1
+    [path] = folder.glob("converted/reference-*.jsonl")
+    resumed = run("dpo", folder, stored)
+    assert f"read from {path}" in resumed.stdout and "wrote" not in resumed.stdout
+    assert_same_run(resumed, expected)
+    swept = run("dpo", tmp_path / "swept", flags | dict(dataset_name=path))
+    assert "reference: columns" in swept.stdout
+    assert_same_run(swept, expected)
+
+    shutil.copytree(folder / "converted", tmp_path / "other/converted")
+    other = stored | dict(ref_model_name_or_path=save(tmp_path / "model", make_model(seed=5)))
+    assert "reference: wrote" in run("dpo", tmp_path / "other", other).stdout
 
 
 def test_ref_logps_of_another_model_stop_the_run_unless_they_are_meant(world, tmp_path):

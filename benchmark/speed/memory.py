@@ -144,6 +144,8 @@ def count(script: ModuleType, args: Args, shape: dict, zero_stage: int) -> tuple
     one = micro_batch_bytes(script, args, shape, num_layers=1)
     two = micro_batch_bytes(script, args, shape, num_layers=2)
     work: list[float] = [one + (two - one) * (shape["num_hidden_layers"] - 1)]
+    if script.__name__ == "ppo":  # with few layers, the peak comes after the critic's activations are freed
+        work.append(micro_batch_bytes(script, args, shape, shape["num_hidden_layers"]))
     if frozen:  # such a pass keeps no layer's activations
         work.append(micro_batch_bytes(script, args, shape, num_layers=2, train=False))
     if hasattr(args, "response_length"):
