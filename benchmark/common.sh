@@ -89,16 +89,16 @@ prepare() {
     ${ROWS:+--max_train_rows "$ROWS"} --max_validation_rows $((EVAL_ROWS > EVAL_PAIRS ? EVAL_ROWS : EVAL_PAIRS)) "$@"
 }
 
-# shrink: replace $MODEL by a copy that has only the tokens of the training data, and is far quicker on a CPU.
+# shrink [FLAGS]: replace $MODEL by a copy that has only the tokens of the training data, and is far quicker on a CPU.
 shrink() {
   once vocabulary "$OUT/data/model" python -m benchmark.vocabulary --model "$MODEL" \
-    --data "$OUT/data/sft/train.jsonl" --out "$OUT/data/model"
+    --data "$OUT/data/sft/train.jsonl" --out "$OUT/data/model" "$@"
   MODEL=$OUT/data/model
 }
 
-# begin SEED: name this seed's folder and the two models that the later stages start from.
+# begin SEED [FOLDER]: name this seed's folder and the two models that the later stages start from.
 begin() {
-  SEED=$1 RUN=$OUT/seed-$1 POLICIES=()
+  SEED=$1 RUN=$OUT/${2:-seed-$1} POLICIES=()
   SFT=${SFT_MODEL:-$RUN/sft} REWARD=${REWARD_MODEL:-$RUN/reward_model}
 }
 

@@ -27,7 +27,18 @@ from .experiments import settings_of
 from .files import Row, read_rows, write_rows
 from .judge import Judge
 from .judge_fn import ScoreFunction
-from .metrics import EosRule, Verdicts, by_score, rule_of, text_metrics, win_rates, wins_over_sft
+from .metrics import (
+    EosRule,
+    Verdicts,
+    best_of_n,
+    by_score,
+    pass_at_k,
+    powers_of_two,
+    rule_of,
+    text_metrics,
+    win_rates,
+    wins_over_sft,
+)
 from .models import Policy, RewardModel, encode_prompt, version
 from .sampling import sample
 
@@ -75,6 +86,10 @@ class Args:
     """the same for the judge's score, if the judge has another scale than the reward model"""
     curve_samples: int = 0
     """also evaluate each model's checkpoint-N folders, on this many prompts, into OUTPUT_DIR/NAME/curve.jsonl"""
+    pass_at_k: int = 0
+    """also sample this many responses a prompt, for pass@1, 2, 4 …; one passes if --judge_fn gives it at least 1"""
+    best_of_n: int = 0
+    """also let the reward model pick the best of 1, 2, 4 … this many SFT samples: OUTPUT_DIR/sft/best_of_n.jsonl"""
 
 
 def check(args: Args) -> None:
@@ -84,7 +99,7 @@ def check(args: Args) -> None:
     for name, value in vars(args).items():
         if isinstance(value, float) and not math.isfinite(value):
             sys.exit(f"error: --{name} must be a finite number")
-    for name in ("temperature", "curve_samples"):
+    for name in ("temperature", "curve_samples", "pass_at_k", "best_of_n"):
         if getattr(args, name) < 0:
             sys.exit(f"error: --{name} must not be negative")
     judges = [name for name in JUDGES if getattr(args, name)]
@@ -94,6 +109,10 @@ def check(args: Args) -> None:
         sys.exit("error: give one --missing_eos flag, not both")
     if args.judge_base_url and not args.judge_model:
         sys.exit("error: --judge_base_url needs --judge_model")
+    if args.pass_at_k and not (args.judge_fn and args.temperature):
+        sys.exit("error: --pass_at_k needs --judge_fn, and a --temperature above 0")
+    if args.best_of_n and not (args.reward_model_path and args.temperature):
+        sys.exit("error: --best_of_n needs --reward_model_path, and a --temperature above 0")
     check_names("--checkpoints", args.checkpoints, taken=["sft"])
     check_names("--baselines", args.baselines, taken=["sft", *args.checkpoints])
     check_names("--metric_fns", args.metric_fns, taken=[])
@@ -212,6 +231,27 @@ def respond(args: Args, policy: Policy, sft: Policy, examples: list[Row]) -> lis
     return rows
 
 
+def respond_often(args: Args, policy: Policy, examples: list[Row], k: int) -> list[Row]:
+    """k responses to the first prompt, then k to the second, and so on."""
+    prompts = [encode_prompt(policy.tokenizer, example["prompt"], args.max_prompt_length) for example in examples]
+    length = args.response_length
+    responses = sample(policy.model, prompts, k, length, args.temperature, policy.stop_ids, args.seed, args.batch_size)
+    rows = []
+    for ids in responses:
+        stopped = ids[-1] in policy.stop_ids
+        text = policy.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+        rows.append({"response": text, "stopped": stopped})
+    return rows
+
+
+def repeated(rows: list[Row], k: int) -> list[Row]:
+    return [row for row in rows for _ in range(k)]
+
+
+def by_prompt(values: list[float], k: int) -> list[list[float]]:
+    return [values[start : start + k] for start in range(0, len(values), k)]
+
+
 class Evaluator:
     """Loads a model only when a result that needs it is not on disk yet."""
 
@@ -249,6 +289,18 @@ class Evaluator:
         inputs: list[object] = [self.examples, version(path), version(args.sft_model_path), settings]
         return cached(args.output_dir / name / "responses.jsonl", inputs, compute)
 
+    def samples(self, name: str, path: str, k: int) -> list[Row]:
+        """k responses to each prompt."""
+        args = self.args
+
+        def compute() -> list[Row]:
+            policy = self.sft if name == "sft" else Policy(path, args.dtype)
+            return respond_often(args, policy, self.examples, k)
+
+        inputs: list[object] = [self.examples, version(path), [getattr(args, key) for key in SAMPLING]]
+        rows = cached(args.output_dir / name / f"{k}_samples.jsonl", inputs, compute)
+        return [example | row for example, row in zip(repeated(self.examples, k), rows, strict=True)]
+
     def baseline(self, name: str, column: str) -> list[Row]:
         """A column's texts as responses. They have stopped, and they have no KL."""
         rows = []
@@ -282,7 +334,8 @@ class Evaluator:
     def judge_scores(self, prefix: str, rows: list[Row], column: str) -> list[float]:
         """From the judge, if it is one that scores. `prefix` begins the name of the file that keeps them."""
         if self.judge_fn:
-            return self.judge_fn(self.records, [row[column] for row in rows])
+            records = repeated(self.records, len(rows) // len(self.records))
+            return self.judge_fn(records, [row[column] for row in rows])
         if self.args.judge_reward_model_path:
             return self.scores(f"{prefix}judge_scores.jsonl", self.args.judge_reward_model_path, rows, column)
         return self.scores(f"{prefix}scores.jsonl", str(self.args.reward_model_path), rows, column)
@@ -298,6 +351,10 @@ class Evaluator:
         rules = [rule_of(training_of(path)) for path in args.checkpoints.values()]
         known = [rule for rule in rules if rule is not None]
         return statistics.mode(known) if known else EosRule()
+
+    def judge_rule(self, rule: EosRule) -> EosRule:
+        score = self.args.judge_missing_eos_score
+        return rule if score is None else EosRule(score=score)
 
     def trained_against_judge(self, training: Row) -> bool:
         args = self.args
@@ -354,10 +411,8 @@ class Evaluator:
             result |= win_rates(rows, by_score(scores, reference_scores))
         opponent_scores = self.judge_scores(f"{opponent_name}/", opponent, "response")
         if named_judge:
-            if args.judge_missing_eos_score is not None:
-                rule = EosRule(score=args.judge_missing_eos_score)
             result["judge_score"] = stats.mean(scores)
-            result["judge_score_with_eos_rule"] = stats.mean(rule.apply(scores, rows))
+            result["judge_score_with_eos_rule"] = stats.mean(self.judge_rule(rule).apply(scores, rows))
         return result | wins_over_sft(rows, opponent, by_score(scores, opponent_scores))
 
     @functools.cached_property
@@ -391,6 +446,37 @@ class Evaluator:
         result = self.measure(name, self.responses(name, path), training)
         # Reports keep different experiments apart by their training.
         return {"name": name, "model": path, **result, "training": settings_of(training)}
+
+    def pass_rates(self, name: str, path: str) -> Row:
+        """Every k is estimated from all the samples."""
+        size = self.args.pass_at_k
+        scores = self.judge_scores(f"{name}/samples_", self.samples(name, path, size), "response")
+        counts = [sum(score >= 1 for score in group) for group in by_prompt(scores, size)]
+        result = {}
+        for k in powers_of_two(size):
+            result[f"pass@{k}"] = stats.mean_share([pass_at_k(size, passed, k) for passed in counts])
+        return result
+
+    def best_of_n_curve(self, reward: str) -> list[Row]:
+        """The reward model picks among SFT's samples, under the EOS rule. Every n is estimated from all of them."""
+        args = self.args
+        size = args.best_of_n
+        rows = self.samples("sft", args.sft_model_path, size)
+        rule = self.eos_rule(training_of(args.sft_model_path))
+        scores = rule.apply(self.scores("sft/samples_scores.jsonl", reward, rows, "response"), rows)
+        columns = {"score_with_eos_rule": scores}
+        if args.judge_fn or args.judge_reward_model_path:
+            judged = self.judge_scores("sft/samples_", rows, "response")
+            columns["judge_score_with_eos_rule"] = self.judge_rule(rule).apply(judged, rows)
+        points = []
+        for n in powers_of_two(size):
+            kl = math.log(n) - (n - 1) / n  # an upper bound, which is exact if no two samples are the same
+            point: Row = {"n": n, "kl": stats.Estimate(kl, kl, kl)}
+            for key, values in columns.items():
+                groups = zip(by_prompt(scores, size), by_prompt(values, size), strict=True)
+                point[key] = stats.mean([best_of_n(own_scores, own_values, n) for own_scores, own_values in groups])
+            points.append(point)
+        return points
 
     def curve(self, name: str, path: str) -> list[Row]:
         """SFT as step 0, then each checkpoint in the run's folder."""
@@ -434,7 +520,14 @@ def main(args: Args) -> None:
     evaluator = Evaluator(args)
     for name, path in {"sft": args.sft_model_path, **args.checkpoints}.items():
         (args.output_dir / name / "curve.jsonl").unlink(missing_ok=True)  # it may be an earlier model's
-        save(args, evaluator.evaluate(name, path))
+        result = evaluator.evaluate(name, path)
+        if args.pass_at_k:
+            result |= evaluator.pass_rates(name, path)
+        save(args, result)
+    best_of_n_file = args.output_dir / "sft" / "best_of_n.jsonl"
+    best_of_n_file.unlink(missing_ok=True)
+    if args.best_of_n and args.reward_model_path:
+        write_rows(best_of_n_file, evaluator.best_of_n_curve(args.reward_model_path))
     for name, column in args.baselines.items():
         result = evaluator.measure(name, evaluator.baseline(name, column), {})
         save(args, {"name": name, "model": f"the column {column}", **result})

@@ -66,6 +66,24 @@ def rule_of(training: Row) -> EosRule | None:
     return EosRule(penalty=0)
 
 
+def powers_of_two(limit: int) -> list[int]:
+    """1, 2, 4 and so on below the limit, and then the limit."""
+    return [2**power for power in range((limit - 1).bit_length())] + [limit]
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed (arXiv 2107.03374)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def best_of_n(scores: list[float], values: list[float], n: int) -> float:
+    """The value of the sample with the highest score among n, as a mean over all subsets of n samples."""
+    ranked = sorted(range(len(scores)), key=lambda index: scores[index])
+    subsets = math.comb(len(scores), n)
+    # A sample is the best in those subsets whose other n − 1 members all rank below it.
+    return sum(math.comb(below, n - 1) / subsets * values[index] for below, index in enumerate(ranked))
+
+
 def by_score(ours: list[float], theirs: list[float]) -> Verdicts:
     return [[stats.win(a, b)] for a, b in zip(ours, theirs, strict=True)]
 

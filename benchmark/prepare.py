@@ -44,7 +44,7 @@ SPLIT_NAMES = {"train": ("train_prefs", "train"), "validation": ("test_prefs", "
 
 @dataclass
 class Args:
-    task: tyro.conf.Positional[Literal["tldr", "hh", "ultrafeedback", "gsm8k", "sums"]]  # which dataset
+    task: tyro.conf.Positional[Literal["tldr", "hh", "ultrafeedback", "gsm8k", "sums", "plain_sums"]]  # which dataset
     out: Path  # the folder to write
     data: str | None = None
     """a folder of train and validation (or test) files to read instead of the hub; for tldr, it holds one such
@@ -179,14 +179,23 @@ def sum_problem(a: int, b: int) -> Row:
     return {"prompt": prompt, "answer": str(a + b), "marker": "="}
 
 
-def sums() -> Splits:
+def plain_sum(a: int, b: int) -> Row:
+    """For a model with no chat template, which first learns from the completion."""
+    return {"prompt": f"{a}+{b}=", "completion": str(a + b)}
+
+
+def as_problems(demonstrations: list[Row]) -> list[Row]:
+    return [{"prompt": row["prompt"], "answer": row["completion"]} for row in demonstrations]
+
+
+def sums(problem: Callable[[int, int], Row]) -> Splits:
     """Two-digit numbers. No held-out pair is trained on, in either order."""
     rng = random.Random(1)
     pairs = list(itertools.combinations(range(10, 100), 2))
     rows = []
     for pair in rng.sample(pairs, len(pairs)):
         a, b = rng.sample(pair, 2)  # in a random order
-        rows.append(sum_problem(a, b))
+        rows.append(problem(a, b))
     return {"validation": rows[:1000], "train": rows[1000:]}
 
 
@@ -257,7 +266,11 @@ def limited(splits: Splits, limits: Limits) -> Splits:
 def folders(args: Args, limits: Limits) -> Iterator[tuple[Path, str, Splits]]:
     """Each folder of a task, with its source and its splits."""
     if args.task == "sums":
-        yield args.out, "sums", limited(sums(), limits)
+        yield args.out, "sums", limited(sums(sum_problem), limits)
+    elif args.task == "plain_sums":
+        splits = limited(sums(plain_sum), limits)
+        yield args.out / "sft", "sums", splits
+        yield args.out / "problems", "sums", {split: as_problems(rows) for split, rows in splits.items()}
     elif args.task == "tldr":
         posts, comparisons = tldr_sources(args.data)
         demonstration, comparison = tldr_converters(args)

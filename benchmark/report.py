@@ -31,6 +31,8 @@ from .runs import (
     read_wandb,
 )
 
+OUR_REFERENCES = {path.name: path for path in sorted(Path(__file__).parent.glob("references/*/"))}
+
 
 @dataclass
 class Args:
@@ -43,7 +45,8 @@ class Args:
     interval: Literal["ci95", "sd"] = "ci95"  # their bands over seeds: Student's 95% interval, or ± one deviation
     labels: tuple[str, ...] = ()  # a name for each source; only sources with the same label are averaged together
     published: str | None = None  # the preset whose published figures go beside ours, such as tldr-1b
-    references: tuple[str, ...] = ()  # public wandb runs to overlay, such as nplus-ppo; see benchmark/published.py
+    references: tuple[str, ...] = ()
+    """runs to overlay: our own, which need no network, such as demo; or public ones on wandb, such as nplus-ppo"""
     wandb_report: str | None = None  # ENTITY/PROJECT/GROUP: also create a wandb report over that group's runs
     preface: Path | None = None  # a Markdown file with which results.md begins
 
@@ -51,11 +54,16 @@ class Args:
         if self.published:
             check_choice("--published", self.published, WIN_RATES)
         for name in self.references:
-            check_choice("--references", name, REFERENCES)
-        if self.metrics and (self.published or self.references or self.wandb_report):
-            sys.exit("error: --published, --references and --wandb_report are for the standard panels: drop --metrics")
+            check_choice("--references", name, [*REFERENCES, *OUR_REFERENCES])
+        if self.metrics and (self.published or self.public_references or self.wandb_report):
+            flags = "--published, --wandb_report and the --references on wandb"
+            sys.exit(f"error: {flags} are for the standard panels: drop --metrics")
         if self.labels and (len(self.labels) != len(self.sources) or not all(self.labels)):
             sys.exit(f"error: --labels takes one name for each source, and these are {' '.join(self.sources)}")
+
+    @property
+    def public_references(self) -> tuple[str, ...]:
+        return tuple(name for name in self.references if name in REFERENCES)
 
 
 def check_choice(flag: str, name: str, known: Collection[str]) -> None:
@@ -146,6 +154,11 @@ def write(args: Args, runs_of_each: list[list[Run]], references: list[Run]) -> s
     else:
         labels = [""] * len(args.sources)
     runs = []
+    for name, folder in OUR_REFERENCES.items():  # they come first, so that the user's runs are drawn over them
+        if name in args.references:
+            runs += [replace(run, label=f"{name} (reference)") for run in read_folder(folder)]
+    if runs and not any(runs_of_each):
+        sys.exit(f"error: no finished run in {' '.join(args.sources)} to lay over --references")
     for label, own in zip(labels, runs_of_each, strict=True):
         runs += [replace(run, label=label) for run in own]
     try:
@@ -173,14 +186,14 @@ def write_with_wandb(args: Args) -> None:
                 runs_of_each.append(read_wandb(api, source.removeprefix("wandb:")))
             else:
                 runs_of_each.append(read_folder(Path(source)))
-        text = write(args, runs_of_each, [read_reference(api, name) for name in args.references])
+        text = write(args, runs_of_each, [read_reference(api, name) for name in args.public_references])
         if args.wandb_report:
             from .wandb_report import build_report  # it needs the extra `benchmark`
 
             logged = read_wandb(api, args.wandb_report)
             if not logged:
                 sys.exit(f"error: --wandb_report {args.wandb_report} has no finished run")
-            print(build_report(args.wandb_report, logged, args.references, text).save().url)
+            print(build_report(args.wandb_report, logged, args.public_references, text).save().url)
     except (wandb.Error, ValueError) as error:
         sys.exit(f"error: wandb: {error}")
 
@@ -189,7 +202,7 @@ def main(args: Args) -> None:
     for source in args.sources:
         if not is_on_wandb(source) and not Path(source).is_dir():
             sys.exit(f"error: {source} is neither a folder nor wandb:ENTITY/PROJECT/GROUP")
-    if args.references or args.wandb_report or any(is_on_wandb(source) for source in args.sources):
+    if args.public_references or args.wandb_report or any(is_on_wandb(source) for source in args.sources):
         write_with_wandb(args)
     else:
         write(args, [read_folder(Path(source)) for source in args.sources], references=[])

@@ -25,6 +25,7 @@ class Args:
     model: str  # a causal model with a byte-level BPE tokenizer
     data: Path  # JSON lines with a prompt and a completion in plain text
     out: Path  # the folder to write
+    min_count: int = MIN_COUNT  # the fewest uses of a token that stays; a very large number leaves only the bytes
 
 
 def with_their_parts(tokens: list[str], merges: list[list[str]]) -> set[str]:
@@ -80,10 +81,10 @@ def prune(
     return small
 
 
-def save_pruned(name: str, texts: list[str], out: Path) -> PreTrainedTokenizerFast:
+def save_pruned(name: str, texts: list[str], out: Path, min_count: int = MIN_COUNT) -> PreTrainedTokenizerFast:
     """Write the small model and its tokenizer, and return the tokenizer."""
     model, original = load(AutoModelForCausalLM, name, "float32")
-    tokenizer = prune(model, original, texts)
+    tokenizer = prune(model, original, texts, min_count)
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
     print(f"{out}: {len(tokenizer)} of {len(original)} tokens")
@@ -98,7 +99,7 @@ def main(args: Args) -> None:
         sys.exit(f"error: --data {args.data} must be JSON lines with a prompt and a completion in text: {error!r}")
     if not texts:
         sys.exit(f"error: --data {args.data} is empty")
-    save_pruned(args.model, texts, args.out)
+    save_pruned(args.model, texts, args.out, args.min_count)
 
 
 if __name__ == "__main__":

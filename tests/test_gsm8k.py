@@ -36,7 +36,7 @@ def test_accuracy_and_form_are_apart(opening, text, marker, accuracy, form):
 
 
 def test_held_out_sums_are_not_trained_on_in_either_order():
-    splits = prepare.sums()
+    splits = prepare.sums(prepare.sum_problem)
     train, held_out = (
         {frozenset(row["prompt"][2]["content"].split()) for row in splits[s]} for s in ("train", "validation")
     )
