@@ -6,7 +6,7 @@ if [[ $PRESET == smoke ]]; then
 else
   SFT_UPDATES=480 K=64
 fi
-: "${MODEL:=EleutherAI/pythia-14m}" "${SEEDS:=1 2 3}" "${EPISODES:=40960}" "${EVAL_ROWS:=256}" "${MICRO:=128}"
+: "${MODEL:=EleutherAI/pythia-14m}" "${SEEDS:=1 2 3}" "${EPISODES:=25600}" "${EVAL_ROWS:=256}" "${MICRO:=128}"
 EVAL_PAIRS=1 EVAL_STEPS=0 SAVE_STEPS=0
 source "$(dirname "$0")/common.sh"
 
