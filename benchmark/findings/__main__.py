@@ -72,7 +72,7 @@ def main(args: Args) -> None:
         sentence = f"{subject} does not hold. These checks fail: {'; '.join(failed)}."
     else:
         sentence = f"{subject} holds."
-    result = {"finding": args.finding, "holds": not failed, "sentence": sentence, "seeds": args.seeds}
+    result: Row = {"finding": args.finding, "holds": not failed, "sentence": sentence, "seeds": args.seeds}
     result |= {"checks": verdict.checks, "figures": verdict.figures}
     args.out.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out / "figure.png", dpi=110)
