@@ -182,8 +182,8 @@ def test_a_figure_has_the_mean_and_its_band(experiment, x, interval, xs, top):
 
 
 def test_a_sweep_of_an_edited_script_is_reported_by_its_own_metric(world, tmp_path):
-    logged = 'log_update(args, run, meter.means() | {"mine": step * args.seed + args.weight_decay})'
-    script = helpers.edited("sft", tmp_path, ("log_update(args, run, meter.means())", logged))
+    logged = 'log_update(args, run, meter.means() | {"mine": step * args.seed + args.weight_decay}'
+    script = helpers.edited("sft", tmp_path, ("log_update(args, run, meter.means()", logged))
     script = script.rename(tmp_path / "paper.py")
     for decay, seed in (0.25, 1), (0.25, 2), (0.5, 1), (0.5, 2):
         flags = world.flags("sft", weight_decay=decay, seed=seed, max_steps=2, eval_dataset_name=None, save_steps=1)
