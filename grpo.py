@@ -1016,7 +1016,8 @@ class Environment:
         if reply["role"] != "tool" or "tool_calls" not in str(self.encoder.tokenizer.chat_template):
             return [{"role": "assistant", "content": f".{MARK}"}]
         turns: Chat = []
-        for arguments in ({}, "{}"):
+        forms: list[dict | str] = [{}, "{}"]
+        for arguments in forms:
             function = {"name": reply.get("name", "tool") + MARK, "arguments": arguments}
             call = {"type": "function", "id": "123456789", "function": function}
             turns.append({"role": "assistant", "content": "", "tool_calls": [call]})
