@@ -1218,6 +1218,7 @@ def check_decoder(args: Args, model: Model) -> None:
 
 def start_vllm(args: Args, encoder: "Encoder", model: Model, loss_temperature: float) -> "vllm.LLM":
     """It reports log-probabilities at the temperature of the loss, so that they compare with ours."""
+    require(importlib.util.find_spec("vllm"), "--use_vllm needs vLLM: pip install vllm")
     is_untied = model.config.tie_word_embeddings != encoder.config.tie_word_embeddings
     require(not is_untied, "--use_vllm takes no adapter on a tied head")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must live here to take our weights
@@ -1705,7 +1706,6 @@ def check_rollout_flags(args: Args) -> None:
     require(None in (args.missing_eos_score, args.missing_eos_penalty), "give one --missing_eos flag, not both")
     require(all(args.stop_strings), "--stop_strings has an empty string")
     require(not (args.use_vllm and args.load_in_4bit), "--use_vllm does not work with --load_in_4bit")
-    require(not args.use_vllm or importlib.util.find_spec("vllm"), "--use_vllm needs vLLM: pip install vllm")
 
 
 def check_common_flags(args: Args) -> None:

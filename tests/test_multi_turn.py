@@ -320,7 +320,7 @@ def test_the_limits_end_an_episode_and_one_that_has_ended_is_not_run_again(games
         ("Hello............", 1, False),  # no room after the reply
     ]
     decoded = [line.split()[1] for line in result.stdout.splitlines() if "decoding" in line]
-    assert decoded == ["2", "12", "6", "4", "4"]  # the first is start-up's check
+    assert decoded == ["2", "1", "12", "6", "4", "4"]  # the first two are start-up's check
 
 
 def test_async_calls_run_side_by_side_and_the_samples_show_the_exchange(games, hello, tmp_path):

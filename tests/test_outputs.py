@@ -86,7 +86,7 @@ def test_the_folder_records_the_run(world, tmp_path):
     script = (ROOT / "rloo.py").read_bytes()
     assert (tmp_path / "rloo.py").read_bytes() == script
     assert result.args["script_sha256"] == hashlib.sha256(script).hexdigest()
-    sizes = ("world_size", "local_mini_batch_size", "local_batch_size", "batch_size", "num_updates")
+    sizes = ("world_size", "mini_batch_size", "local_batch_size", "batch_size", "num_updates")
     assert [result.args[name] for name in sizes] == [1, 8, 16, 16, 4]
     assert "--eval_steps 2" in result.args["command"] and "transformers" in result.args["versions"]
     assert result.metric("train/episode") == [16, 32, 48, 64]

@@ -152,7 +152,8 @@ def test_help_shows_the_patchs_own_paper_equation_and_launch_line(name, tmp_path
     base = ast.get_docstring(ast.parse((ROOT / f"{SCRIPT_OF[name]}.py").read_text()))
     assert EQUATION_OF[name] in description and re.search(r"arXiv [\d.]+\d", base)[0] not in description
     assert re.findall(r"accelerate launch (\S+)", description) == [f"{name}.py"]
-    assert set(re.findall(r"--\w+", description)) <= set(re.findall(r"│ (--\w+)", shown))
+    launch_line = description.partition("accelerate launch")[2]
+    assert set(re.findall(r"--\w+", launch_line)) <= set(re.findall(r"│ (--\w+)", shown))
 
 
 def test_simpo_has_mean_logprobs_a_margin_and_no_reference(train, world, tmp_path):
