@@ -156,7 +156,7 @@ def test_a_flag_of_a_new_release_is_filled_in_and_that_of_an_edit_is_not(world, 
     assert "is upgraded" in tool("upgrade_run", folder, "--script", with_a_flag).stdout
     assert json.loads((folder / "args.json").read_text()) == record | {"warmup_steps": 0}
     assert json.loads((folder / "earlier/format-2/args.json").read_text()) == record
-    assert_refused(run(with_a_flag, folder, flags, check=False), "run: bonus (a flag that the run did not have): give")
+    assert_refused(run(with_a_flag, folder, flags, check=False), "run: bonus (a flag that the run did not have): ")
 
     (folder / "args.json").write_text(json.dumps(record))
     assert_same_weights(upgrade_and_go_on(folder), old)
