@@ -14,7 +14,6 @@ from benchmark.speed.arithmetic import SHAPES, Lengths, Shape
 from benchmark.speed.job import Setting
 from benchmark.speed.runs import Run, peer_version
 
-AIMS = {"sft": 3.3, "reward_model": 1.8, "dpo": 6.0, "rloo": 5.0, "online_dpo": 3.0, "ppo": 2.0, "grpo": 1.7}
 MIB = 2**20
 
 Result = dict[str, object]  # a script's entry in speed.json or scaling.json
@@ -79,7 +78,6 @@ def summarize(
     useful = arithmetic.useful_flops(script, shape, lengths)
     return {
         "speedup": peer_seconds / seconds,
-        "aim": AIMS[script],
         "eager": figures(eager(ours), peer_seconds),
         "compiled": figures(compiled(ours), peer_seconds),
         "peer_eager": figures(eager(peers), peer_seconds),
@@ -140,7 +138,6 @@ def markdown(results: dict[str, Result], machine: str) -> str:
         "TRL compiled, s": spread("peer_compiled"),
         "Speed-up over TRL's best": "**{eager[speedup]:.2f}×**",
         "with `--torch_compile`": "**{compiled[speedup]:.2f}×**",
-        "Aim": "{aim:g}×",
         "FLOP ratio at 1B": "{flop_ratio_1b:.2f}×",
     }
     cost = {
