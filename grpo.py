@@ -309,7 +309,10 @@ def main(args: Args) -> None:
                 environment.play(partial(sampler, temperature=temperature), ours)
             else:
                 sampler(ours, temperature)
-        return rewards(ours, is_training=step > 0)
+        episodes = rewards(ours, is_training=step > 0)
+        if environment:
+            environment.charge_for_unplayed_turns(episodes)
+        return episodes
 
     def evaluate(data: Dataset) -> None:
         meter = Meter()
@@ -816,6 +819,8 @@ def arguments_for(args: Args, function: Callable, episode: Episode, prompt_name:
     arguments[completion_name] = episode.completion
     if "completion_ids" in inspect.signature(function).parameters:
         arguments["completion_ids"] = episode.response
+    if "completion_messages" in inspect.signature(function).parameters:
+        arguments["completion_messages"] = episode.messages
     return copy.deepcopy(arguments)
 
 
@@ -882,10 +887,12 @@ class Environment:
             rewards.weights[self.name] = 1.0
         require(rewards.weights or rewards.model, "this --env_fn pays nothing: give --reward_fn, or name a class")
         self.games: dict[int, Game] = {}  # those that are open, by their episode's index
+        self.out_of_tokens: set[int] = set()  # after `play`, the episodes that had turns left, but no tokens
 
     def play(self, sample: Callable[[list[Episode]], None], episodes: list[Episode]) -> None:
         """Go on until every episode has ended. No other process takes part, so each plays as long as it needs."""
         live = [episode for episode in episodes if episode.index >= 0]
+        self.out_of_tokens = {episode.index for episode in live}
         try:
             if self.is_class:
                 self.open_games(live)
@@ -899,11 +906,22 @@ class Environment:
                     episode.finished = done  # so far that meant the turn, and now it means the episode
                     messages = [] if done and reply is None else self.as_messages(episode, reply)
                     episode.messages += messages  # the rewards get a reply even if the policy does not
-                    if not done and turn < self.args.max_turns and self.show(episode, messages):
+                    if done or turn == self.args.max_turns:
+                        self.out_of_tokens.remove(episode.index)
+                    elif self.show(episode, messages):
                         live.append(episode)
                 self.close_games(but=live)
         finally:
             self.close_games(but=[])
+
+    def charge_for_unplayed_turns(self, episodes: list[Episode]) -> None:
+        """Running out of tokens must be no way around a game's charges, so it costs the global batch's worst loss."""
+        has_own_rule = self.args.missing_eos_score is not None or self.args.missing_eos_penalty is not None
+        if has_own_rule or not self.is_class:
+            return
+        worst = min(episode.rewards[self.name] or 0.0 for episode in episodes)
+        for index in gather_object(list(self.out_of_tokens)):
+            episodes[index].score += min(worst, 0.0)
 
     def open_games(self, episodes: list[Episode]) -> None:
         for episode in episodes:

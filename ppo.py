@@ -781,6 +781,8 @@ def arguments_for(args: Args, function: Callable, episode: Episode, prompt_name:
     arguments[completion_name] = episode.completion
     if "completion_ids" in inspect.signature(function).parameters:
         arguments["completion_ids"] = episode.response
+    if "completion_messages" in inspect.signature(function).parameters:
+        arguments["completion_messages"] = episode.messages
     return copy.deepcopy(arguments)
 
 

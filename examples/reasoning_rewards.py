@@ -1,6 +1,6 @@
 """The reward for reasoning-gym's tasks: `--reward_fn examples/reasoning_rewards.py:task_score`.
 
-examples/reasoning_tasks.py writes the rows. See docs/multi-turn.md.
+examples/reasoning_tasks.py writes the rows. See docs/rewards.md.
 """
 
 import ast
@@ -29,11 +29,17 @@ SECONDS = 5  # for one answer, after which it is wrong
 
 
 def task_score(
-    completions: Sequence[Completion], task: list[str], config: list[str], entry: list[str], **columns: object
+    completions: Sequence[Completion],
+    task: list[str],
+    config: list[str],
+    entry: list[str],
+    completion_messages: Sequence[Completion] = (),
+    **columns: object,
 ) -> list[float]:
     """Each task's own score, from 0 to 1. Many give partial credit, and only 1 is a pass."""
     scores = []
-    for completion, row_task, row_config, row_entry in zip(completions, task, config, entry, strict=True):
+    exchanges = completion_messages or completions
+    for completion, row_task, row_config, row_entry in zip(exchanges, task, config, entry, strict=True):
         scores.append(score(row_task, row_config, row_entry, final_answer(text_of(completion))))
     return scores
 

@@ -1,7 +1,8 @@
 """Reward functions for `--reward_fn examples/rewards.py:NAME`.
 
 Each gets the prompts, the completions and the dataset's other columns as lists, and returns a float or None for each
-completion. For chat prompts, a completion is a list of messages.
+completion. For chat prompts, a completion is a list of messages. For plain prompts it is one text, in which the replies
+of an --env_fn look like the policy's own words. So these functions read `completion_messages`, where a script gives it.
 """
 
 import re
@@ -22,15 +23,22 @@ def text_of(completion: Completion) -> str:
     return [message["content"] for message in completion if message["role"] == "assistant"][-1]
 
 
-def twenty_words(completions: Sequence[Completion], **columns: object) -> list[float]:
+def twenty_words(
+    completions: Sequence[Completion], completion_messages: Sequence[Completion] = (), **columns: object
+) -> list[float]:
     """0 at twenty words, and a tenth less for each word more or fewer."""
-    return [-abs(len(text_of(completion).split()) - 20) / 10 for completion in completions]
+    return [-abs(len(text_of(completion).split()) - 20) / 10 for completion in completion_messages or completions]
 
 
-def exact_answer(completions: Sequence[Completion], answer: Sequence[object], **columns: object) -> list[float | None]:
+def exact_answer(
+    completions: Sequence[Completion],
+    answer: Sequence[object],
+    completion_messages: Sequence[Completion] = (),
+    **columns: object,
+) -> list[float | None]:
     """1 if the completion's final answer equals the row's `answer`, 0 if not, and None if `answer` holds no maths."""
     scores: list[float | None] = []
-    for completion, row_answer in zip(completions, answer, strict=True):
+    for completion, row_answer in zip(completion_messages or completions, answer, strict=True):
         truth = read_truth(str(row_answer))
         if truth:
             guess = read_latex(final_answer(text_of(completion)))

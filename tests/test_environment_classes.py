@@ -106,12 +106,13 @@ def hello(tmp_path_factory):
 def play(classes, hello, tmp_path):
     """One update, with two episodes a row. The policy's every turn is two tokens: "Hello" and a stop."""
 
-    def play(name, rows, check=True, **changes):
+    def play(name, rows, check=True, engine=None, **changes):
         flags = dict(model_name_or_path=hello, dataset_name=write_rows(tmp_path / "rows.jsonl", rows))
         flags |= dict(env_fn=f"{classes}:{name}", num_generations=2, per_device_train_batch_size=2, kl_coef=0)
         flags |= dict(gradient_accumulation_steps=len(rows), total_episodes=1, log_completions=True)
         flags |= dict(max_turns=3, response_length=12)
-        return run("grpo", tmp_path / "out", flags | changes, env={"EVENTS": str(tmp_path / "events")}, check=check)
+        env = {"EVENTS": str(tmp_path / "events")}
+        return run("grpo", tmp_path / "out", flags | changes, engine, env=env, check=check)
 
     return play
 
@@ -150,6 +151,24 @@ def test_each_object_is_closed_once_when_it_is_done_or_out_of_turns_or_tokens(na
         "turn": (1, -99),
     }
     assert result.metric(f"train/rewards/{name}/mean") == [(2.5 + 7 + 1 + 1) / 4]
+
+
+@pytest.mark.parametrize(
+    "pay, flags, scores",
+    [
+        (-1, {}, [-2, -3, -4, -4]),
+        (-1, dict(engine="ddp", gradient_accumulation_steps=2), [-2, -3, -4, -4]),
+        (-1, dict(missing_eos_penalty=0), [-2, -3, -1, -1]),
+        (-1, dict(missing_eos_score=-9), [-2, -9, -9, -9]),
+        (1, {}, [2, 3, 1, 1]),
+    ],
+)
+def test_running_out_of_tokens_is_no_way_around_a_games_charges(pay, flags, scores, play):
+    """The last two episodes get one step, and the worst total is that of the three steps of the second."""
+    rows = [game("done", [pay] * 2), game("turns", [pay] * 4)]
+    rows += [game("reply", [pay] * 4, "." * 10), game("turn", [pay] * 4, "." * 9)]
+    found = by_prompt(play("Scripted", rows, **flags), "score", "rewards/Scripted")
+    assert [found[row["prompt"]] for row in rows] == list(zip(scores, [2 * pay, 3 * pay, pay, pay], strict=True))
 
 
 @pytest.mark.parametrize("name", ["Scripted", "Waiting"])

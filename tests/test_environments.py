@@ -94,6 +94,18 @@ def test_grpo_calls_the_calculator(tmp_path):
     assert line["score"] == 0  # the tool's own 42 is no answer
 
 
+def test_after_a_plain_prompt_a_tools_reply_earns_nothing_either(tmp_path):
+    (tmp_path / "tool.py").write_text("def tell(**columns):\n    return ' It is 42.'\n")
+    rows = [{"prompt": "What is 6 times 7?", "answer": answer} for answer in (41, 42)]
+    flags = dict(model_name_or_path=parrot(tmp_path / "policy", "smollm2", " 41"), gradient_accumulation_steps=2)
+    flags |= dict(dataset_name=write_rows(tmp_path / "rows.jsonl", rows), env_fn=f"{tmp_path}/tool.py:tell")
+    flags |= dict(reward_fn=f"{ROOT}/examples/rewards.py:exact_answer,twenty_words")
+    lines = run("grpo", tmp_path / "out", flags | ONE_UPDATE).lines("completions/step-1.jsonl")
+    assert {line["completion"] for line in lines} == {" 41 It is 42." * 2}
+    assert {line["row"]: line["rewards/exact_answer"] for line in lines} == {1: 1, 2: 0}
+    assert {line["rewards/twenty_words"] for line in lines} == {-1.9}
+
+
 def test_grpo_plays_the_guessing_game(tmp_path):
     rows = [{"prompt": "I think of a number from 1 to 9.\nGuess:", "secret": secret} for secret in (5, 8)]
     flags = dict(model_name_or_path=parrot(tmp_path / "policy", "smollm2", " 5\n"), gradient_accumulation_steps=2)
