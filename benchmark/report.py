@@ -93,6 +93,8 @@ def x_axis(metric: str, candidates: list[str]) -> str:
 
 
 def report_metrics(args: Args, runs: list[Run]) -> str:
+    if not runs:
+        sys.exit(f"error: no finished run in {' '.join(args.sources)}")
     groups = by_experiment(runs)
     metrics = []
     for name in args.metrics:

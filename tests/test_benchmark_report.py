@@ -247,6 +247,8 @@ def test_an_empty_folder_and_a_damaged_run_are_named(experiment):
     (experiment / "empty").mkdir()
     with pytest.raises(SystemExit, match="no finished run"):
         run(experiment / "empty")
+    with pytest.raises(SystemExit, match="no finished run in .*empty$"):
+        run(experiment / "empty", "--metrics", "loss")
     (experiment / "a/metrics.jsonl").write_text('{"step')
     with pytest.raises(SystemExit, match="/a is damaged"):
         run(experiment)
