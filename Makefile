@@ -34,4 +34,4 @@ demo: setup
 	$(VENV)/bin/python -m benchmark.demo --out $(or $(OUT),runs/demo)
 
 speed: setup
-	$(VENV)/bin/python -m benchmark.speed --data $(or $(DATA),$(error give DATA=folder: see docs/speed.md)) --out $(or $(OUT),runs/speed) --updates 5 $(ARGS)
+	$(VENV)/bin/python -m benchmark.speed --data $(or $(DATA),$(error give DATA=folder: see docs/benchmarks.md)) --out $(or $(OUT),runs/speed) --updates 5 $(ARGS)

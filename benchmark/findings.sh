@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Test a published finding on a very small model: benchmark/findings.sh lora|pass_at_k|overoptimization [smoke]
-# It ends in OUT/NAME/figure.png and findings.json. docs/findings.md has the criteria. Every setting is ours.
+# It ends in OUT/NAME/figure.png and findings.json. docs/benchmarks.md has the criteria. Every setting is ours.
 set -euo pipefail
 FINDING=${1:-} PRESET=${2:-cpu}
 case $FINDING/$PRESET in

@@ -1,4 +1,4 @@
-"""Environments without state, for `grpo.py --env_fn examples/environments.py:NAME`. See docs/multi-turn.md.
+"""Environments without state, for `grpo.py --env_fn examples/environments.py:NAME`. See docs/rewards.md.
 
 Each is called after a turn of the policy, with one episode's prompt, its completion so far and the row's other columns.
 It returns what the policy sees next, or None to end the episode. This writes the rows of one:

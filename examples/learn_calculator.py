@@ -1,4 +1,4 @@
-"""Teach a small model to multiply with a calculator, beside a control that has none. See docs/multi-turn.md.
+"""Teach a small model to multiply with a calculator, beside a control that has none. See docs/rewards.md.
 
 python -m examples.learn_calculator
 """

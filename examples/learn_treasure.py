@@ -1,4 +1,4 @@
-"""Teach a small model to find a hidden treasure, from the game's own rewards alone. See docs/multi-turn.md.
+"""Teach a small model to find a hidden treasure, from the game's own rewards alone. See docs/rewards.md.
 
 python -m examples.learn_treasure
 """

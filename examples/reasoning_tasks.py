@@ -1,4 +1,4 @@
-"""Write a task of reasoning-gym as train.jsonl and validation.jsonl, which share no question. See docs/multi-turn.md.
+"""Write a task of reasoning-gym as train.jsonl and validation.jsonl, which share no question. See docs/rewards.md.
 
 python -m examples.reasoning_tasks chain_sum --out data/chain_sum
 """

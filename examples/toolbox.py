@@ -1,4 +1,4 @@
-"""Tools from plain Python functions, as an environment for `grpo.py --env_fn`. See docs/multi-turn.md."""
+"""Tools from plain Python functions, as an environment for `grpo.py --env_fn`. See docs/rewards.md."""
 
 import asyncio
 import inspect

@@ -1,4 +1,4 @@
-"""A game with hidden state, for `grpo.py --env_fn examples/treasure.py:Treasure`. See docs/multi-turn.md.
+"""A game with hidden state, for `grpo.py --env_fn examples/treasure.py:Treasure`. See docs/rewards.md.
 
 The player stands on a board of 5 by 5 squares, and sees neither its own square nor the treasure's. Before each move a
 compass shows in which direction the treasure mostly lies. This writes the game's rows:

@@ -35,6 +35,11 @@ def need(package):
         (pytest.fail if os.getenv("REQUIRE_ENGINES") else pytest.skip)(f"needs {package}: pip install {package}")
 
 
+def section(page, heading):
+    """The text under a second-level heading of a page in docs/."""
+    return (ROOT / f"docs/{page}.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
 def slow(*case):
     """A case that `make test` leaves to CI."""
     return pytest.param(*case, marks=pytest.mark.slow)

@@ -1,6 +1,6 @@
 """Trains with TRL on the responses that our script sampled: `replay_trl.py JOB.json`, which replay_support.py writes.
 
-Each variant of the job takes out some of the differences that docs/algorithms.md lists, under the names that they have
+Each variant of the job takes out some of the differences that docs/trl.md lists, under the names that they have
 there. Most are taken out by an edit to a copy of the trainer's file. All else is TRL's own code, its sampler included:
 only the random draw of each token is replaced.
 """

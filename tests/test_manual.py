@@ -7,6 +7,7 @@ import importlib
 import json
 import re
 import shlex
+import shutil
 import string
 import subprocess
 import textwrap
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 import tyro
-from helpers import OFFLINE, ONLINE, ROOT, SCRIPTS, need, run_command
+from helpers import OFFLINE, ONLINE, ROOT, SCRIPTS, need, run_command, section
 from test_seq2seq import T5
 from test_vision import make_family
 from tiny import CHATML, END, EOS, make_model, make_rows, make_tokenizer, save, write_rows
@@ -27,7 +28,6 @@ from examples import experiment, learn_calculator, learn_treasure
 PAGES = {path.stem: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These need outside data or an account, or take minutes. They have their own tests, as do the tools in console blocks.
 TESTED_ELSEWHERE = re.compile(r"benchmark\.(demo|prepare|speed)|tools/upload")
-RECIPE_PAGES = ("benchmarks", "findings")  # test_benchmark_*.py run the recipes and their reports
 # Names that belong to TRL and transformers.
 FOREIGN = {"attention_dropout", "disable_dropout", "environment_factory", "llava_next", "src_lang", "tgt_lang"}
 FEW_STEPS = ["--max_steps", "2"]
@@ -36,10 +36,6 @@ FEW_EPISODES = ["--total_episodes", "1", "--response_length", "8", "--max_eval_s
 
 def blocks(page, languages):
     return re.findall(rf"(?ms)^```(?:{languages})\n(.*?)^```", PAGES[page])
-
-
-def section(page, heading):
-    return PAGES[page].split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 def laptop_commands(page):
@@ -100,7 +96,7 @@ def checkout(tmp_path_factory):
 def execute(checkout, words, *more):
     """A command of the manual. Flags that come later replace its own."""
     if words[0] == "patch":
-        return subprocess.run([*words, "--follow-symlinks"], cwd=checkout, check=True)
+        return subprocess.run([*words, "--follow-symlinks"], cwd=checkout, check=True, capture_output=True, text=True)
     program = ["module.py", *words[2:]] if words[1] == "-m" else words[1:]
     result = run_command([*program, *more], check=True, before=f"import os; os.chdir({str(checkout)!r})")
     if "--output_dir" in words:
@@ -142,8 +138,9 @@ def test_dpo_on_a_spreadsheet(checkout):
 
 def test_grpo_on_a_reward_of_ones_own_is_stopped_resumed_and_plotted(checkout):
     (checkout / "prompts.jsonl").write_text(*blocks("rewards", "json"))
-    (checkout / "my_rewards.py").write_text(*blocks("rewards", "python"))
-    [command] = laptop_commands("rewards")
+    (checkout / "my_rewards.py").write_text(blocks("rewards", "python")[0])
+    command, *reports = laptop_commands("runs")
+    assert command == laptop_commands("rewards")[0]
     command += ["--total_episodes", "48", "--log_completions"]
     stop = f"""
 import os, signal
@@ -153,10 +150,13 @@ register_optimizer_step_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 """
     stopped = run_command(command[1:], check=False, before=stop)
     resumed = execute(checkout, command)
-    [report] = [execute(checkout, command) for command in laptop_commands("runs")]
+    for name in ("weak", "strong", "old", "new"):
+        shutil.copytree(resumed.folder, checkout / "runs" / name)
+    report, labelled, rerun = [execute(checkout, command) for command in reports]
 
-    assert_prints_as_shown(stopped.stdout + resumed.stdout, *blocks("rewards", "text"))
-    for printed, shown in zip((stopped.stderr, resumed.stdout, report.stdout), blocks("runs", "text"), strict=True):
+    assert "strong KL" in labelled.stdout and "How far apart they end" in rerun.stdout
+    assert_prints_as_shown(stopped.stdout + resumed.stdout, blocks("rewards", "text")[0])
+    for printed, shown in zip((stopped.stderr, resumed.stdout, report.stdout), blocks("runs", "text")[:3], strict=True):
         assert_prints_as_shown(printed, shown)
     assert resumed.metric("step") == [1, 2, 3]
     wanted = {row["prompt"]: row["words"] for row in map(json.loads, blocks("rewards", "json")[0].splitlines())}
@@ -170,10 +170,25 @@ def test_a_patch_is_applied_swept_and_plotted(checkout):
     execute(checkout, distill)
     assert "teacher" in (checkout / "distill.py").read_text()
     patch, training, report = laptop_commands("editing")
-    execute(checkout, patch)
+    assert execute(checkout, patch).stdout == blocks("editing", "text")[0]
     execute(checkout, training, *FEW_STEPS)
     execute(checkout, report)
     assert (checkout / "report/eval_rewards_above_margin.png").exists()
+
+
+def test_the_command_for_trls_users_trains_an_adapter(checkout):
+    [command] = laptop_commands("trl")
+    result = execute(checkout, command, *FEW_STEPS)
+    assert_prints_as_shown(result.stdout, *blocks("trl", "text"))
+    assert result.metric("train/rewards/margins")[-1] > 0 and (result.folder / "adapter").is_dir()
+
+
+def test_the_scaling_pages_line_follows_from_its_command():
+    launcher, flags = blocks("scaling", "sh")[0].replace("\\\n", " ").split(" ppo.py ")
+    args = parse("ppo", shlex.split(flags))
+    args.derive_sizes(int(launcher.split("--num_processes ")[1]), num_rows=1)
+    line = f"{args.num_updates} updates of {args.batch_size} on {args.world_size} × "
+    assert blocks("scaling", "text")[0].startswith(line)
 
 
 def test_dpo_on_an_encoder_decoder_and_on_pictures(checkout):
@@ -192,7 +207,7 @@ def test_dpo_on_an_encoder_decoder_and_on_pictures(checkout):
 
 def test_a_task_of_reasoning_gym(checkout):
     need("reasoning_gym")
-    rows, training, *_ = laptop_commands("multi-turn")
+    *_, rows, training = laptop_commands("rewards")
     execute(checkout, rows, "--num_train", "4", "--num_held_out", "2")
     assert len(execute(checkout, training, *FEW_EPISODES).metric("eval/rewards/task_score/mean")) == 2
 
@@ -203,7 +218,7 @@ def test_a_small_experiment_ends_with_its_table(program, row, checkout, monkeypa
         is_sft = words[1].endswith("sft.py")
         return SimpleNamespace(returncode=execute(checkout, words, *(FEW_STEPS if is_sft else FEW_EPISODES)).code)
 
-    assert ["python", "-m", program.__name__] in laptop_commands("multi-turn")
+    assert ["python", "-m", program.__name__] in laptop_commands("rewards")
     monkeypatch.setattr(experiment, "subprocess", SimpleNamespace(run=run_small))
     monkeypatch.setattr(learn_calculator, "HELD_OUT_ROWS", 2)
     monkeypatch.chdir(checkout)
@@ -212,9 +227,10 @@ def test_a_small_experiment_ends_with_its_table(program, row, checkout, monkeypa
 
 
 def test_no_laptop_command_is_left_out_above():
-    counts = {page: len(laptop_commands(page)) for page in PAGES if page not in RECIPE_PAGES}
-    run_above = dict.fromkeys([*SCRIPTS, "README", "rewards", "runs"], 1)
-    run_above |= {"data": 2, "editing": 3, "variants": 3, "multi-turn": 4}
+    """test_benchmark_*.py run the recipes, their evaluation and their reports."""
+    counts = {page: len(laptop_commands(page)) for page in PAGES if page != "benchmarks"}
+    run_above = dict.fromkeys([*SCRIPTS, "README", "trl"], 1)
+    run_above |= {"data": 2, "editing": 3, "variants": 3, "rewards": 5, "runs": 4}
     assert {page: count for page, count in counts.items() if count} == run_above
 
 
@@ -246,8 +262,9 @@ def test_each_flag_exists(page):
         known |= {*fields, *(f"no_{name}" for name in fields), *re.findall(r'(?:"|SBATCH )--(\w+)["=]', sources())}
     if page == "reward_model":  # it says how the online scripts use the model
         known |= flags_of("ppo")
-    if page == "trl":  # the first column is TRL's
+    if page == "trl":  # the first column is TRL's, and so is the flag that its opening leaves out
         text = re.sub(r"(?m)^\| .*? \|", "", text)
+        known.add("use_peft")
     assert set(re.findall(r"(?<![\w-])--([a-z]\w+)", text)) - known == set()
 
 
@@ -270,13 +287,14 @@ def test_each_metric_to_watch_is_logged_by_its_script(script):
     assert ("objective/kl" in names) == (script in ONLINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in RECIPE_PAGES])
+@pytest.mark.parametrize("page", PAGES)
 def test_each_other_name_is_in_the_source(page):
     """Those that look like code: snake_case, CamelCase or Class.method."""
     prose = re.sub(r"(?s)```.*?```", "", PAGES[page])
     if page == "trl":
         prose = re.sub(r"(?m)^\| .*? \|", "", prose)
     known = set(re.findall(r"\w+", sources() + "".join(blocks(page, "python|diff")))) | FOREIGN
+    known |= {"SFT_FLAGS", "REPORT_FLAGS"}  # a recipe makes these of its stages' names
     names = re.findall(
         r"`(\w+_\w+|[A-Z]\w*[a-z]\w*|\w+\.(?!(?:py|sh|md|png|pdf|jsonl?|csv|yaml|txt|pt|pkl)`)\w+)`", prose
     )

@@ -1,4 +1,4 @@
-"""What a run leaves behind, and the snippets of docs/outputs.md that load it."""
+"""What a run leaves behind, and the snippets of docs/runs.md that load it."""
 
 import hashlib
 import re
@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, assert_refused, assert_same_run, run
+from helpers import ROOT, assert_refused, assert_same_run, run, section
 from test_hub import READ_THE_VARIABLES
 from test_layouts import KILL_AT_RENAME
 from tiny import CHATML, make_model, make_rows, make_tokenizer, save, write_rows
@@ -32,7 +32,7 @@ ANSWERS = [[{"role": "assistant", "content": text}] for text in ("hello", "no")]
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The runs that docs/outputs.md names. Each is trained and evaluated on one pair, whose chosen side it quotes."""
+    """The runs that docs/runs.md names. Each is trained and evaluated on one pair, whose chosen side it quotes."""
     folder = tmp_path_factory.mktemp("manual")
     model = make_model("llama", num_key_value_heads=2)
     base = save(folder / "base", model, make_tokenizer(add_bos=True, template=CHATML))
@@ -60,7 +60,7 @@ def logged_scores(result):
 def test_the_manuals_snippets_give_the_runs_values(runs, monkeypatch):
     monkeypatch.chdir(runs["sft"].folder.parent.parent)
     names = {}
-    for snippet in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/outputs.md").read_text()):
+    for snippet in re.findall(r"(?s)```python\n(.*?)```", section("runs", "Loading the model")):
         exec(snippet, names)
     assert names["reply"] == runs["sft"].lines("samples.jsonl")[-1]["completion"] == "hello"
     ids = torch.tensor([[5, 6, 7]])

@@ -11,7 +11,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_refused, assert_same_run, edited, need, plain_logprobs, run, run_command, slow, tool
+from helpers import (
+    ROOT,
+    assert_refused,
+    assert_same_run,
+    edited,
+    need,
+    plain_logprobs,
+    run,
+    run_command,
+    section,
+    slow,
+    tool,
+)
 from tiny import CHATML, END, EOS, LETTERS, make_model, make_rows, make_tokenizer, save, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from variant_support import released
@@ -435,8 +447,7 @@ def test_the_patches_are_remade_after_a_script_has_changed(tmp_path):
 
 
 def snippet(heading, language):
-    section = (ROOT / "docs/editing.md").read_text().partition(f"\n## {heading}\n")[2]
-    return re.search(rf"(?s)```{language}\n(.*?)```", section)[1]
+    return re.search(rf"(?s)```{language}\n(.*?)```", section("editing", heading))[1]
 
 
 def edited_as_in_the_manual(script, folder, heading):

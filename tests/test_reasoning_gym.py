@@ -7,7 +7,7 @@ import shlex
 import time
 
 import pytest
-from helpers import ROOT, need, run, run_command
+from helpers import ROOT, need, run, run_command, section
 from parrot import parrot
 
 RUN_ANSWERS = ["binary_matrix", "n_queens", "spiral_matrix", "string_insertion", "countdown", "puzzle24"]
@@ -111,7 +111,7 @@ def test_grpo_is_paid_by_the_task(tasks, tmp_path):
 
 
 def test_the_manuals_command_writes_the_data_of_its_next_one(tasks, tmp_path):
-    manual = (ROOT / "docs/multi-turn.md").read_text().replace("\\\n", " ")
+    manual = section("rewards", "Tasks from reasoning-gym").replace("\\\n", " ")
     words, folder = re.search(r"python -m examples.reasoning_tasks (.*)\n.*--dataset_name (\S+)", manual).groups()
     before = f"import os; os.chdir({str(tmp_path)!r})"
     run_command([ROOT / "examples/reasoning_tasks.py", *shlex.split(words)], check=True, before=before)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, SCRIPTS, run
+from helpers import SCRIPTS, run, section
 from reference_support import TWO_PROCESSES, assert_follows, flags_for, train_reference
 from tiny import make_model, save, write_rows
 
@@ -31,7 +31,7 @@ def test_a_script_trains_its_references_weights(case, engine, tmp_path):
 
     logged = {name.partition("/")[2] for line in result.lines() for name in line if name != "step"}
     logged = {re.sub("@[2-9]", "@K", name).replace("vowels", "NAME") for name in logged}
-    assert logged <= set(re.findall("`(.+?)`", (ROOT / "docs/metrics.md").read_text()))
+    assert logged <= set(re.findall("`(.+?)`", section("runs", "Metrics")))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import re
 from statistics import fmean
 
 import pytest
-from helpers import OFFLINE, ROOT, slow
+from helpers import OFFLINE, section, slow
 from replay_support import RESPONSE_LENGTH, UPDATES, Case, distances, make_models, train_ours
 
 TOLERANCE = 1e-4  # of the whole update
@@ -133,6 +133,5 @@ def test_the_listed_differences_from_trl_are_the_only_ones_and_each_is_real(name
 
 def test_every_row_of_the_manuals_table_is_replayed():
     """π_old is left in: TRL's PPO takes it from its sampler, which in fp32 makes no difference."""
-    section = (ROOT / "docs/algorithms.md").read_text().partition("## Where we differ")[2]
-    topics = set(re.findall(r"(?m)^\| (.+?) \|", section)) - {"Topic", "π_old"}
+    topics = set(re.findall(r"(?m)^\| (.+?) \|", section("trl", "Where we differ"))) - {"Topic", "π_old"}
     assert topics == {difference for case in CASES.values() for difference in case.differences}

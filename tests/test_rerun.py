@@ -13,7 +13,7 @@ import threading
 
 import pytest
 import torch
-from helpers import GPU, ROOT, SCRIPTS, assert_refused, edited, run
+from helpers import GPU, ROOT, SCRIPTS, assert_refused, edited, run, section
 from history import released
 from rerun_support import ECHO, bash, echo_record, echo_run, echoed, rerun, sha256
 from run_support import contents
@@ -76,7 +76,7 @@ def test_a_moved_run_of_an_edited_script_gives_the_same_weights(processes, toler
 
 
 def test_the_manuals_way_from_a_wandb_link_to_one_figure(original, server, tmp_path):
-    page = (ROOT / "docs/reproducing.md").read_text()
+    page = section("runs", "Reproducing a run")
     commands = [line for line in re.findall(r"(?m)^\$ (.*)", page) if "3f9c2a71b04e" in line or line.endswith("run.sh")]
     assert [command.split()[1] for command in commands] == ["tools/rerun.py", "again/run.sh", "-m"]
     (tmp_path / "tools").symlink_to(ROOT / "tools")

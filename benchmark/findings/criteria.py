@@ -1,4 +1,4 @@
-"""When each finding holds. docs/findings.md says the same in words."""
+"""When each finding holds. docs/benchmarks.md says the same in words."""
 
 import statistics
 from typing import NamedTuple

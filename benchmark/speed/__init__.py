@@ -1,1 +1,1 @@
-"""Each script timed against its TRL trainer. The method is in docs/speed.md."""
+"""Each script timed against its TRL trainer. The method is in docs/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""Draw the manual's pictures of healthy runs, and the README's picture of the table in docs/speed.md.
+"""Draw the manual's pictures of healthy runs, and the README's picture of the speed table in docs/benchmarks.md.
 
     python docs/images/draw.py runs/demo runs/laptop/grpo
 
@@ -50,7 +50,7 @@ def draw_run(script: str, folder: Path) -> None:
 
 
 def draw_speed() -> None:
-    page = (HERE.parent / "speed.md").read_text()
+    page = (HERE.parent / "benchmarks.md").read_text()
     rows = re.findall(r"(?m)^\| (\w+\.py) \|.*?\*\*([\d.]+)×\*\*", page)
     scripts = [script for script, _ in rows]
     speedups = [float(speedup) for _, speedup in rows]
@@ -60,7 +60,7 @@ def draw_speed() -> None:
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("times as fast as TRL (dashed): version 0.2, one CPU core")
+    axes.set_xlabel("times as fast as TRL (dashed), on two CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
     save(figure, "speed")
 
