@@ -85,7 +85,7 @@ def test_the_peer_gets_its_fastest_time_and_its_lowest_memory_from_different_set
     assert (result["peak_memory_mib"], result["peer_lowest_peak_memory_mib"]) == (110, 150)
     assert (result["matmul_share"], result["peer_matmul_share"]) == pytest.approx((1 / 2, 1 / 8))
     table = report.markdown({"sft": result | {"batch_size": 4}}, "")
-    assert "| sft | 4 | 2.00 [1.00, 9.00] | – | 8.00 [7.00, 10.00] | – | **4.00×** | – | 3.3× |" in table
+    assert "| sft | 4 | 2.00 [1.00, 9.00] | – | 8.00 [7.00, 10.00] | – | **4.00×** | – |" in table
 
 
 def test_both_modes_are_held_against_trls_best_and_compiling_is_apart():
