@@ -965,7 +965,8 @@ def check_common_flags(args: Args) -> None:
     require_not_negative(args, "seed", "lora_r", "lora_alpha", "eval_steps", "save_steps", "save_total_limit")
     if args.load_in_4bit or args.loraplus_lr_ratio != 1 or args.lora_target_modules != Args.lora_target_modules:
         require(args.lora_r, "--load_in_4bit, --loraplus_lr_ratio and --lora_target_modules need --lora_r")
-    require(not args.fp16 or torch.accelerator.is_available() and not args.bf16, "--fp16 needs a GPU, and no --bf16")
+    if args.fp16:
+        require(torch.accelerator.is_available() and not args.bf16, "--fp16 needs a GPU, and no --bf16")
 
 
 def check_machine() -> None:
@@ -1575,11 +1576,11 @@ class Run:
         for name in ("metrics.jsonl", "samples.jsonl"):
             path = self.folder / name
             contents[name] = b""
-            lines = re.finditer(rb'(?m)^\{"step": (\d+), "(train/)?.*\n', path.read_bytes() if path.exists() else b"")
-            for line in lines:
+            log = path.read_bytes() if path.exists() else b""
+            for line in re.finditer(rb'(?m)^\{"step": (\d+), "(train/)?.*\n', log):  # a kill may have torn the last one
                 step = int(line[1])
                 is_training = line[2] is not None
-                if step < self.step or step == self.step and is_training:  # that step's evaluation runs again
+                if step < self.step or (step == self.step and is_training):  # that step's evaluation runs again
                     contents[name] += line[0]
         for name, content in contents.items():
             path = self.folder / name
@@ -1608,7 +1609,7 @@ class Run:
             run.save(self.folder / name, base_path=self.folder, policy="now", glob=False)
 
     def is_evaluation_due(self) -> bool:
-        return self.step == 0 or self.args.eval_steps > 0 and self.step % self.args.eval_steps == 0
+        return self.step == 0 or (self.args.eval_steps > 0 and self.step % self.args.eval_steps == 0)
 
     def log(self, split: str, metrics: dict[str, float], samples: Iterable[dict] = ()) -> None:
         for name in ("loss", "grad_norm"):
@@ -1654,6 +1655,7 @@ class Run:
             os._exit(1)
 
     def stop_if_asked(self) -> None:
+        """After a signal, `saving_on_error` saves and stops even if nothing in it fails."""
         with self.saving_on_error():
             pass
 
@@ -1683,7 +1685,8 @@ class Run:
         is_late = len(self.accelerator._custom_objects) > len(self.registered)
         require(not is_late, "call register_for_checkpointing before run.begin, or a resume cannot restore that state")
         is_overdue = any(gather_object([time.monotonic() >= self.save_at]))
-        if is_overdue or self.args.save_steps and self.step % self.args.save_steps == 0:
+        is_asked_for = self.args.save_steps > 0 and self.step % self.args.save_steps == 0
+        if is_overdue or is_asked_for:
             self.save_checkpoint()
         self.stop_if_asked()
 
@@ -1742,11 +1745,14 @@ class Run:
             save_steps = json.loads((folder / "args.json").read_text())["save_steps"]
             if save_steps and step_of(folder) % save_steps == 0:
                 asked_for.append(folder)
-        kept = newest_first[:num_newest] + asked_for[: self.args.save_total_limit or None]
+        if self.args.save_total_limit:
+            asked_for = asked_for[: self.args.save_total_limit]
+        kept = newest_first[:num_newest] + asked_for
         scratch = self.folder / "saving.partial"
         shutil.rmtree(scratch, ignore_errors=True)  # which a killed run may have left
         for folder in set(newest_first) - set(kept):
-            shutil.rmtree(folder.rename(scratch))
+            folder.rename(scratch)  # so that a half-deleted folder never passes for a checkpoint
+            shutil.rmtree(scratch)
 
     def newest_whole_checkpoint(self) -> Path | None:
         """Damaged ones are set aside."""
